@@ -1,6 +1,7 @@
 //! Reads what requests and replies hold. Nothing here does I/O, so `explain` and the fuzz targets can call all of it.
 
 pub mod advice;
+mod block;
 pub mod decode;
 pub mod filter;
 pub mod headers;

@@ -119,7 +119,21 @@ impl<'a> Object<'a, '_> {
 
 /// True for protobuf's snake_case of `known`. Any other spelling of it is refused: some parsers ignore case, and
 /// others would take the key for an unknown one.
+#[inline]
 pub(super) fn is_other_spelling(written: &str, known: &str, protobuf: bool) -> Result<bool, Refusal> {
+    let differ = |own: Option<&u8>, other: Option<&u8>| {
+        let letters = own.zip(other).filter(|(own, other)| own.is_ascii_alphabetic() && other.is_ascii_alphabetic());
+        letters.is_some_and(|(own, other)| !own.eq_ignore_ascii_case(other))
+    };
+    // Nearly any two keys differ in their first or their last letter.
+    let (own, other) = (written.as_bytes(), known.as_bytes());
+    if differ(own.first(), other.first()) || differ(own.last(), other.last()) {
+        return Ok(false);
+    }
+    compare_spellings(written, known, protobuf)
+}
+
+fn compare_spellings(written: &str, known: &str, protobuf: bool) -> Result<bool, Refusal> {
     fn folded(key: &str) -> impl Iterator<Item = char> {
         key.chars().filter(|letter| !matches!(letter, '_' | '-')).map(|letter| match letter {
             '\u{17f}' => 's',

@@ -139,7 +139,9 @@ impl<'a> Scanner<'a> {
 /// A checked value as rules see it: a string's text, `""` for null, `"{"`, `"["`, or a number or truth as written.
 pub(crate) fn text_of(value: &str) -> Result<Cow<'_, str>, Refusal> {
     Ok(match value.as_bytes() {
-        [b'"', inner @ .., b'"'] if memchr::memchr(b'\\', inner).is_none() => value[1..value.len() - 1].into(),
+        [b'"', inner @ .., b'"'] if inner.iter().fold(true, |plain, byte| plain & (*byte != b'\\')) => {
+            value[1..value.len() - 1].into()
+        }
         [b'"', ..] => {
             let unpaired = |_| Reason::UnreadableBody.refuse("a key or value that the rules read is not Unicode");
             serde_json::from_str::<String>(value).map_err(unpaired)?.into()

@@ -3,30 +3,38 @@
 //! Nearly all of a conversation is strings, and source code has an escape on every line. So a block's bytes become
 //! bits of a number, and the usual escapes are checked all at once.
 
-use wide::u8x16;
+use fearless_simd::{Level, dispatch, prelude::*};
 
-const BLOCK: usize = u64::BITS as usize;
+use crate::inspect::block::{BLOCK, block_at};
+
+/// The bits of the bytes at the places 0, 2, 4 and so on.
+const EVEN_PLACES: u64 = 0x5555_5555_5555_5555;
 
 /// The place after the closing quote of the string whose content starts at `start`, or else the place of its fault.
+#[inline]
 pub(super) fn string_end(text: &[u8], start: usize) -> Result<usize, usize> {
+    dispatch!(Level::new(), simd => find_end(simd, text, start))
+}
+
+#[inline(always)]
+fn find_end(simd: impl Simd, text: &[u8], start: usize) -> Result<usize, usize> {
     let mut at = start;
     // 1 if the block before ended with the backslash of an escape.
     let mut carry = 0;
     loop {
-        let block = Block::at(text, at);
-        let quotes = block.bits(|part| part.simd_eq(u8x16::splat(b'"')));
-        let backslashes = block.bits(|part| part.simd_eq(u8x16::splat(b'\\')));
-        let controls = block.bits(|part| part.min(u8x16::splat(0x1f)).simd_eq(part));
+        let block = block_at(simd, text, at);
+        let quotes = block.simd_eq(b'"').to_bitmask();
+        let backslashes = block.simd_eq(b'\\').to_bitmask();
+        // The zeros past the end of the text are among these, so they end a string as a fault.
+        let controls = block.simd_le(0x1f).to_bitmask();
+        let usual_letters = (block.simd_eq(b'n') | block.simd_eq(b't')).to_bitmask();
 
         let escapes = escape_starts(backslashes & !carry);
         let escaped = escapes << 1 | carry;
         let ends = (quotes & !escaped) | controls;
         let up_to_the_end = ends ^ ends.wrapping_sub(1);
 
-        let mut unchecked = escaped & up_to_the_end & !(quotes | backslashes);
-        if unchecked != 0 {
-            unchecked &= !block.bits(|part| part.simd_eq(u8x16::splat(b'n')) | part.simd_eq(u8x16::splat(b't')));
-        }
+        let mut unchecked = escaped & up_to_the_end & !(quotes | backslashes | usual_letters);
         while unchecked != 0 {
             let letter = at + unchecked.trailing_zeros() as usize;
             if !is_rare_escape(text.get(letter..).unwrap_or_default()) {
@@ -45,14 +53,13 @@ pub(super) fn string_end(text: &[u8], start: usize) -> Result<usize, usize> {
 }
 
 /// The backslashes that begin an escape. In a run of them, every second one is itself escaped.
-fn escape_starts(mut backslashes: u64) -> u64 {
-    loop {
-        let followers = backslashes & (backslashes << 1);
-        if followers == 0 {
-            return backslashes;
-        }
-        backslashes &= !(1 << followers.trailing_zeros());
-    }
+#[inline(always)]
+fn escape_starts(backslashes: u64) -> u64 {
+    let run_starts = backslashes & !(backslashes << 1);
+    // Adding a run's first bit carries through the whole run, and so clears it.
+    let in_odd_runs = backslashes & backslashes.wrapping_add(run_starts & EVEN_PLACES);
+    let in_even_runs = backslashes & !in_odd_runs;
+    (in_even_runs & EVEN_PLACES) | (in_odd_runs & !EVEN_PLACES)
 }
 
 /// Whether `text`, which follows a backslash, starts with one of the other escapes that JSON has.
@@ -61,32 +68,6 @@ fn is_rare_escape(text: &[u8]) -> bool {
         [b'/' | b'b' | b'f' | b'r', ..] => true,
         [b'u', a, b, c, d, ..] => [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()),
         _ => false,
-    }
-}
-
-struct Block([u8x16; 4]);
-
-impl Block {
-    /// Past the end of the text it has zeros. They are control characters, so they end a string as a fault.
-    fn at(text: &[u8], at: usize) -> Self {
-        let rest = text.get(at..).unwrap_or_default();
-        if let Some(bytes) = rest.first_chunk() {
-            return Self::of(bytes);
-        }
-        let mut padded = [0; BLOCK];
-        padded[..rest.len()].copy_from_slice(rest);
-        Self::of(&padded)
-    }
-
-    fn of(bytes: &[u8; BLOCK]) -> Self {
-        let part = |index: usize| u8x16::from_array(bytes.as_chunks().0[index]);
-        Self([part(0), part(1), part(2), part(3)])
-    }
-
-    /// One bit for each byte that passes `test`. The lowest is for the first byte.
-    fn bits(&self, test: impl Fn(u8x16) -> u8x16) -> u64 {
-        let of_part = |index: usize| u64::from(test(self.0[index]).to_bitmask()) << (16 * index);
-        of_part(0) | of_part(1) | of_part(2) | of_part(3)
     }
 }
 

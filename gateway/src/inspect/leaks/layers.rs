@@ -44,7 +44,7 @@ pub(super) fn from_base64(words: &[u8]) -> Vec<u8> {
 /// Each run of at least `min_length` hex digits, read from its first digit and from its second.
 pub(super) fn from_hex(words: &[u8], min_length: usize) -> Vec<u8> {
     let mut decoded = Vec::new();
-    scan::hex_runs(words, min_length, |run| {
+    scan::hex_runs(words, min_length, &mut |run| {
         for digits in [&words[run.clone()], &words[run.start + 1..run.end]] {
             decoded.extend(digits.as_chunks::<2>().0.iter().map(|[high, low]| nibble(*high) << 4 | nibble(*low)));
             decoded.push(0);

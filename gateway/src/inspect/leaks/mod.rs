@@ -13,7 +13,11 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{
+    fmt,
+    ops::Range,
+    sync::{Arc, LazyLock},
+};
 
 use keyweir_broker::{
     leaks::{Finder, Label, LabelKind, MIN_WORD_LENGTH, Watchlist, is_word_byte},
@@ -27,6 +31,7 @@ use memchr::memmem;
 
 use self::gzip::GzipFile;
 pub use self::stream::StreamSearch;
+use super::block::ByteSet;
 
 /// How many encodings may lie on one another. Wrapped base64 in a JSON string takes three.
 const MAX_DEPTH: usize = 5;
@@ -40,6 +45,11 @@ const UNPACKED: Range<usize> = 1 << 20..4 << 20;
 /// What each try at unpacking is charged at least, so that a text full of false starts takes no longer than another.
 const GZIP_TRY: usize = 32 << 10;
 
+/// The escapes that source code in JSON is full of: each one's letter, and the byte that it stands for.
+const COMMON_ESCAPES: [(u8, u8); 5] = [(b'n', b'\n'), (b'r', b'\r'), (b't', b'\t'), (b'"', b'"'), (b'\\', b'\\')];
+
+static WORD_BYTES: LazyLock<[bool; 256]> = LazyLock::new(|| std::array::from_fn(|byte| is_word_byte(byte as u8)));
+
 /// What to look for in one session's calls.
 pub struct Search {
     finders: Vec<Arc<Finder>>,
@@ -51,6 +61,8 @@ pub struct Search {
     alphabet: [bool; 256],
     /// The length of the shortest secret, or of a word if that is less.
     shortest: usize,
+    /// The letters of those [`COMMON_ESCAPES`] that stand for nothing in any secret, and so need no undoing.
+    dull_escapes: ByteSet,
 }
 
 /// A secret that was found. It holds the secret's name, and never its value.
@@ -67,12 +79,16 @@ impl Search {
         placeholders: Vec<Arc<Placeholder>>,
         allowed: Vec<String>,
     ) -> Self {
-        let mut alphabet = std::array::from_fn(|byte| is_word_byte(byte as u8));
+        let mut alphabet = *WORD_BYTES;
         for byte in finders.iter().flat_map(|finder| finder.unusual_bytes()).chain(b"%\\\r\n") {
             alphabet[usize::from(*byte)] = true;
         }
         let shortest = finders.iter().filter_map(|finder| finder.shortest()).fold(MIN_WORD_LENGTH, usize::min);
-        Self { finders, has_patterns, placeholders, allowed, alphabet, shortest }
+        let mut search =
+            Self { finders, has_patterns, placeholders, allowed, alphabet, shortest, dull_escapes: ByteSet::default() };
+        let dull = COMMON_ESCAPES.into_iter().filter(|(_, byte)| !search.is_in_value(*byte));
+        search.dull_escapes = dull.map(|(letter, _)| letter).collect();
+        search
     }
 
     /// For `explain`: the search for what must not go to `target`, or with no target for what must not be shown.
@@ -165,20 +181,24 @@ impl Search {
     /// the places at which a word may go on in the next line.
     fn words_of(&self, text: &[u8]) -> (Vec<u8>, Vec<usize>) {
         let (mut words, mut wraps) = (Vec::new(), Vec::new());
-        scan::words(text, (self.shortest * 4).div_ceil(3).min(MIN_WORD_LENGTH), |Range { start, end }| {
+        scan::words(text, (self.shortest * 4).div_ceil(3).min(MIN_WORD_LENGTH), &mut |Range { start, end }| {
             // The backslash shows that a first `n` is a line's end.
             let start = start - usize::from(text[..start].ends_with(b"\\"));
             words.extend_from_slice(&text[start..end]);
             words.push(b'\n');
+            // A line's end may be escaped, also several times over.
             if end - start >= layers::MIN_WRAPPED_LINE
-                && (text[end..].starts_with(b"\\n") || layers::wrap_at(text, end).is_some())
+                && (text[end..].starts_with(b"\\") || layers::wrap_at(text, end).is_some())
             {
                 wraps.push(end);
             }
         });
         for placeholder in self.placeholder_texts() {
+            if placeholder.is_empty() || placeholder.len() > words.len() {
+                continue;
+            }
             let mut from = 0;
-            while let Some(at) = memmem::find(&words[from..], placeholder).filter(|_| !placeholder.is_empty()) {
+            while let Some(at) = memmem::find(&words[from..], placeholder) {
                 from += at + placeholder.len();
                 words[from - placeholder.len()..from].fill(b'\n');
             }
@@ -188,9 +208,9 @@ impl Search {
 
     /// The stretches of `text` around its escapes and `wraps`, with those undone.
     fn unescaped_parts(&self, text: &[u8], mut places: Vec<usize>) -> Vec<u8> {
-        // JSON is full of `\n` and `\"`. They matter only if a secret holds what they stand for.
-        let dull = [(b'n', b'\n'), (b'"', b'"')].map(|(letter, byte)| if self.is_in_value(byte) { 0 } else { letter });
-        scan::escapes(text, dull, |at| places.extend(layers::starts_with_escape(&text[at..]).then_some(at)));
+        scan::escapes(text, self.dull_escapes, &mut |at| {
+            places.extend(layers::starts_with_escape(&text[at..]).then_some(at));
+        });
         places.sort_unstable();
         let (mut decoded, mut done) = (Vec::new(), 0);
         for at in places {

@@ -1,65 +1,54 @@
-//! The passes that touch every byte. They take 16 at a time, and pick out the little that the search looks at closely.
+//! The passes that touch every byte. They take 64 at a time, and pick out the little that the search looks at closely.
 
-use std::ops::Range;
+use std::{ops::Range, sync::LazyLock};
 
-use wide::{i8x16, u8x16};
+use fearless_simd::{Level, dispatch, prelude::*};
+use keyweir_broker::leaks::is_word_byte;
 
-const LANES: usize = 16;
-const BLOCK: usize = u64::BITS as usize;
+use crate::inspect::block::{BLOCK, ByteSet, block_at};
+
+static WORD_BYTES: LazyLock<ByteSet> = LazyLock::new(|| (0..=u8::MAX).filter(|byte| is_word_byte(*byte)).collect());
+static HEX_DIGITS: LazyLock<ByteSet> = LazyLock::new(|| (0..=u8::MAX).filter(u8::is_ascii_hexdigit).collect());
 
 /// Calls `visit` for each run of at least `min_length` word bytes. `min_length` is 8 to 32.
-pub(super) fn words(text: &[u8], min_length: usize, mut visit: impl FnMut(Range<usize>)) {
-    let is_word_byte = |bytes| {
-        let letters = within(bytes | u8x16::splat(0x20), b'a', b'z');
-        // `-`, `.` and `/` come just before the digits.
-        letters | within(bytes, b'-', b'9') | equal(bytes, b'+') | equal(bytes, b'=') | equal(bytes, b'_')
-    };
-    // One comparison tells the word bytes from spaces, quotes and round brackets, and that rules out most of a text.
-    let may_be_word_byte = |bytes: u8x16| from_signed(signed(bytes).simd_gt(i8x16::splat(b'*' as i8)));
-    runs(text, min_length, may_be_word_byte, |Range { start, end }| {
-        runs(&text[start..end], min_length, is_word_byte, |word| visit(start + word.start..start + word.end));
-    });
+pub(super) fn words(text: &[u8], min_length: usize, visit: &mut dyn FnMut(Range<usize>)) {
+    runs(text, *WORD_BYTES, min_length, visit);
 }
 
 /// The same for hexadecimal digits.
-pub(super) fn hex_runs(text: &[u8], min_length: usize, visit: impl FnMut(Range<usize>)) {
-    let is_digit = |bytes| within(bytes | u8x16::splat(0x20), b'a', b'f') | within(bytes, b'0', b'9');
-    runs(text, min_length, is_digit, visit);
+pub(super) fn hex_runs(text: &[u8], min_length: usize, visit: &mut dyn FnMut(Range<usize>)) {
+    runs(text, *HEX_DIGITS, min_length, visit);
 }
 
-/// Calls `visit` for each `%`, and each backslash that none of the `dull` bytes follows. It may visit other backslashes.
-pub(super) fn escapes(text: &[u8], dull: [u8; 2], mut visit: impl FnMut(usize)) {
-    let mut start = 0;
-    while let Some(block) = text[start..].first_chunk::<{ BLOCK + 1 }>() {
-        let (own, following) = (block[..BLOCK].as_chunks::<LANES>().0, block[1..].as_chunks::<LANES>().0);
-        let marks: [u8x16; BLOCK / LANES] = std::array::from_fn(|part| {
-            let (own, next) = (u8x16::from_array(own[part]), u8x16::from_array(following[part]));
-            equal(own, b'\\') & !(equal(next, dull[0]) | equal(next, dull[1]))
-        });
-        if (marks[0] | marks[1] | marks[2] | marks[3]).to_bitmask() != 0 {
-            let mut bits = bits_of(marks);
-            while bits != 0 {
-                visit(start + bits.trailing_zeros() as usize);
-                bits &= bits - 1;
-            }
-        }
-        start += BLOCK;
-    }
-    memchr::memchr_iter(b'\\', &text[start..]).for_each(|at| visit(start + at));
-    memchr::memchr_iter(b'%', text).for_each(visit);
+/// Calls `visit` for each `%`, and each backslash that none of the `dull` bytes follows.
+pub(super) fn escapes(text: &[u8], dull: ByteSet, visit: &mut dyn FnMut(usize)) {
+    dispatch!(Level::new(), simd => find_escapes(simd, text, dull, visit));
+}
+
+fn runs(text: &[u8], members: ByteSet, min_length: usize, visit: &mut dyn FnMut(Range<usize>)) {
+    dispatch!(Level::new(), simd => find_runs(simd, text, members, min_length, visit));
 }
 
 #[inline(always)]
-fn runs(text: &[u8], min_length: usize, belongs: impl Fn(u8x16) -> u8x16, mut visit: impl FnMut(Range<usize>)) {
-    let (blocks, tail) = text.as_chunks::<BLOCK>();
-    // The zeros after the tail end the last run.
-    let mut last = [0; BLOCK];
-    last[..tail.len()].copy_from_slice(tail);
+fn find_escapes(simd: impl Simd, text: &[u8], dull: ByteSet, visit: &mut dyn FnMut(usize)) {
+    for start in (0..text.len()).step_by(BLOCK) {
+        let block = block_at(simd, text, start);
+        let before_dull = dull.find_in(block_at(simd, text, start + 1));
+        let mut bits = (block.simd_eq(b'\\').to_bitmask() & !before_dull) | block.simd_eq(b'%').to_bitmask();
+        while bits != 0 {
+            visit(start + bits.trailing_zeros() as usize);
+            bits &= bits - 1;
+        }
+    }
+}
+
+#[inline(always)]
+fn find_runs(simd: impl Simd, text: &[u8], members: ByteSet, min_length: usize, visit: &mut dyn FnMut(Range<usize>)) {
     // The length of the run that reaches the end of the previous block.
     let mut open = 0;
-    for index in 0..=blocks.len() {
-        let (start, parts) = (index * BLOCK, blocks.get(index).unwrap_or(&last).as_chunks::<LANES>().0);
-        let bits = bits_of(std::array::from_fn(|part| belongs(u8x16::from_array(parts[part]))));
+    // The zeros after the text end the last run.
+    for start in (0..text.len() + 1).step_by(BLOCK) {
+        let bits = members.find_in(block_at(simd, text, start));
         if bits == u64::MAX {
             open += BLOCK;
             continue;
@@ -92,36 +81,8 @@ fn starts_of_long_runs(bits: u64, length: usize) -> u64 {
     halves & halves >> (length - half)
 }
 
-#[inline(always)]
-fn bits_of(marks: [u8x16; BLOCK / LANES]) -> u64 {
-    marks.iter().rev().fold(0, |later, part| later << LANES | u64::from(part.to_bitmask()))
-}
-
-#[inline(always)]
-fn equal(bytes: u8x16, byte: u8) -> u8x16 {
-    bytes.simd_eq(u8x16::splat(byte))
-}
-
-#[inline(always)]
-fn within(bytes: u8x16, first: u8, last: u8) -> u8x16 {
-    let offsets = bytes - u8x16::splat(first);
-    offsets.min(u8x16::splat(last - first)).simd_eq(offsets)
-}
-
-/// Not every processor can compare bytes that have no sign.
-#[inline(always)]
-fn signed(bytes: u8x16) -> i8x16 {
-    i8x16::from_array(bytes.to_array().map(u8::cast_signed))
-}
-
-#[inline(always)]
-fn from_signed(bytes: i8x16) -> u8x16 {
-    u8x16::from_array(bytes.to_array().map(i8::cast_unsigned))
-}
-
 #[cfg(test)]
 mod tests {
-    use keyweir_broker::leaks::is_word_byte;
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
@@ -136,7 +97,7 @@ mod tests {
         ) {
             let text: Vec<u8> = parts.into_iter().flat_map(|(byte, count)| vec![byte; count]).collect();
             let mut found = Vec::new();
-            words(&text, min_length, |word| found.push(&text[word]));
+            words(&text, min_length, &mut |word| found.push(&text[word]));
             let expected = text.split(|byte| !is_word_byte(*byte)).filter(|word| word.len() >= min_length);
             prop_assert_eq!(found, expected.collect::<Vec<_>>());
         }
