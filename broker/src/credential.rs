@@ -359,7 +359,7 @@ impl Lease {
                 inject::swap(request, &self.credential.provider.rules, &placeholder.token, secret)
             }
         };
-        apply().context(self.credential.source())
+        apply().map_err(|error| Error(format!("{}: {error}", self.credential.source())))
     }
 
     /// The private key of a provider in the mode "ssh".

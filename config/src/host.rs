@@ -1,6 +1,7 @@
 //! Host names and addresses, normalised once, and the patterns that match them.
 
 use std::{
+    borrow::Cow,
     fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     str::FromStr,
@@ -44,6 +45,14 @@ impl Host {
         match self {
             Self::Name(name) => name.rsplit('.').next() == Some("localhost"),
             Self::Address(address) => address.is_loopback(),
+        }
+    }
+
+    /// As it is displayed.
+    pub fn as_text(&self) -> Cow<'_, str> {
+        match self {
+            Self::Name(name) => Cow::Borrowed(name),
+            Self::Address(_) => self.to_string().into(),
         }
     }
 

@@ -525,8 +525,8 @@ impl Target {
     /// The host, with its port unless that is the scheme's own.
     pub fn authority(&self) -> String {
         match (self.tls, self.port) {
-            (true, 443) | (false, 80) => self.host.to_string(),
-            (_, port) => format!("{}:{port}", self.host),
+            (true, 443) | (false, 80) => self.host.as_text().into(),
+            (_, port) => [&self.host.as_text(), ":", &port.to_string()].concat(),
         }
     }
 }

@@ -22,3 +22,4 @@ pub mod takeover;
 mod terminal;
 mod text;
 pub mod upstream;
+mod wake;

@@ -28,6 +28,7 @@ const GATEWAY: &[&str] = &[
     "desktop",
     "terminal",
     "text",
+    "wake",
 ];
 
 #[test]

@@ -29,7 +29,9 @@ pub struct Scrubber {
     sieve: Sieve,
     /// Sorted.
     forms: Vec<Form>,
+    shortest: usize,
     longest: usize,
+    keeps_length: bool,
     /// The last result of [`Self::join`] that had this one as its first part, since building it takes a while.
     joined: Mutex<Option<Joined>>,
 }
@@ -78,22 +80,27 @@ impl Scrubber {
         forms.shrink_to_fit();
         let sieve = Sieve::new(forms.iter().map(|(real, _)| &real[..]));
         let longest = forms.iter().map(|(real, _)| real.len()).max().unwrap_or(0);
-        Self { sieve, forms, longest, joined: Mutex::default() }
+        let shortest = forms.iter().map(|(real, _)| real.len()).min().unwrap_or(usize::MAX);
+        let keeps_length = forms.iter().all(|(real, stand_in)| real.len() == stand_in.len());
+        Self { sieve, forms, shortest, longest, keeps_length, joined: Mutex::default() }
     }
 
     /// Cuts or pads each placeholder to its secret's length, wherever it is found.
     pub(crate) fn fitted(mut self) -> Self {
         self.forms.iter_mut().for_each(|(real, stand_in)| stand_in.resize(real.len(), b'x'));
-        self
+        Self { keeps_length: true, ..self }
     }
 
     /// Whether scrubbing leaves every text as long as it was.
     pub fn keeps_length(&self) -> bool {
-        self.forms.iter().all(|(real, stand_in)| real.len() == stand_in.len())
+        self.keeps_length
     }
 
     /// With `keep_length`, the placeholder is cut or padded to the secret's length, as binary formats need.
     pub fn scrub<'a>(&self, text: &'a [u8], keep_length: bool) -> Cow<'a, [u8]> {
+        if text.len() < self.shortest {
+            return text.into();
+        }
         self.scrub_before(text, text.len(), keep_length).0
     }
 

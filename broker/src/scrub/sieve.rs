@@ -10,11 +10,15 @@ pub(super) const SAMPLE: usize = crate::secret::MIN_SECRET_LENGTH;
 /// How many of a pattern's first bytes the sieve knows.
 pub(super) const OPENING: usize = 3;
 const USUAL_MARKS: &[u8] = b"-_+/=%.\\";
+/// The bit of each byte of a sample that ASCII leaves unset.
+const HIGH_BITS: u64 = u64::from_ne_bytes([0x80; SAMPLE]);
 
 pub(super) struct Sieve {
     /// Samples lie so close that every occurrence of a pattern holds one whole.
     step: usize,
     alphabet: [bool; 256],
+    /// Whether the alphabet is all ASCII. One test then rules out nearly every sample of a binary file.
+    is_ascii: bool,
     /// A Bloom filter.
     openings: [u64; 64],
 }
@@ -23,7 +27,8 @@ impl Sieve {
     pub fn new<'a>(patterns: impl Iterator<Item = &'a [u8]> + Clone) -> Self {
         let step = patterns.clone().map(|pattern| pattern.windows(SAMPLE).len()).min().unwrap_or(usize::MAX).max(1);
         let is_usual = |byte: u8| byte.is_ascii_alphanumeric() || USUAL_MARKS.contains(&byte);
-        let mut sieve = Self { step, alphabet: std::array::from_fn(|byte| is_usual(byte as u8)), openings: [0; 64] };
+        let alphabet = std::array::from_fn(|byte| is_usual(byte as u8));
+        let mut sieve = Self { step, alphabet, is_ascii: patterns.clone().all(<[u8]>::is_ascii), openings: [0; 64] };
         for pattern in patterns {
             pattern.iter().for_each(|byte| sieve.alphabet[usize::from(*byte)] = true);
             if let Some((word, bits)) = pattern.first_chunk().map(place) {
@@ -40,6 +45,9 @@ impl Sieve {
             loop {
                 let (at, sample) = (next, text.get(next..)?.first_chunk::<SAMPLE>()?);
                 next += self.step;
+                if self.is_ascii && u64::from_ne_bytes(*sample) & HIGH_BITS != 0 {
+                    continue;
+                }
                 if sample.iter().fold(true, |all, byte| all & self.may_hold(*byte)) {
                     return Some(at + 1 - self.step..at + 1);
                 }

@@ -188,6 +188,11 @@ impl Audit {
         self.queue.check().is_ok()
     }
 
+    /// Whether requests come so fast that they share their writes.
+    pub fn is_busy(&self) -> bool {
+        self.queue.is_busy()
+    }
+
     /// Sends `observer` every event from now on.
     pub fn subscribe(&self, observer: Arc<dyn Observer>) {
         self.observers.rcu(|observers| observers.iter().chain([&observer]).cloned().collect::<Vec<_>>());

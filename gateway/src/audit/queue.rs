@@ -4,6 +4,7 @@
 
 use std::{
     mem,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
 
@@ -47,6 +48,8 @@ pub(super) enum Unavailable {
 pub(super) struct Queue {
     state: Mutex<State>,
     wake_writer: Condvar,
+    /// Whether the last write that a request waited for served several.
+    is_busy: AtomicBool,
 }
 
 /// What the writer gets with a batch.
@@ -121,6 +124,10 @@ impl Queue {
 
     pub fn check(&self) -> Result<(), Unavailable> {
         self.state.lock().check()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.is_busy.load(Relaxed)
     }
 
     pub async fn until_written(&self, ticket: Ticket) -> Result<(), Unavailable> {
@@ -226,6 +233,9 @@ impl Queue {
         state.failure = None;
         let due: Vec<Waiter> = state.waiters.extract_if(.., |waiter| waiter.ticket <= last).collect();
         drop(state);
+        if !due.is_empty() {
+            self.is_busy.store(due.len() > 1, Relaxed);
+        }
         answer(due, &Ok(()));
     }
 

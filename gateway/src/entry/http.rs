@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     convert::Infallible,
     future::poll_fn,
-    pin::{Pin, pin},
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -33,6 +33,7 @@ use crate::{
     session::{Gateway, Session},
     stream::Stream,
     upstream::CLIENT_WINDOW,
+    wake::only_when_woken,
 };
 
 /// Longer than any client keeps an unused connection, so that the client is the one to close it.
@@ -68,10 +69,7 @@ pub(super) async fn serve_workload(
         client.local_hosts = hosts;
     }
     let client = Arc::new(client);
-    let answer = |request| {
-        let (session, client) = (session.clone(), client.clone());
-        async move { relay::http::answer(session, &client, request).await }
-    };
+    let answer = |request| relay::http::answer(session.clone(), client.clone(), request);
     let refuse = |reason, detail| dialled.refuse(&session, reason, detail);
     serve(&session.gateway, stream, is_http2, answer, refuse).await;
 }
@@ -98,7 +96,7 @@ pub async fn serve<F>(
     let answer = |request: Request<Incoming>| {
         was_used.store(true, Relaxed);
         let may_close = !is_http2 && request.method() != Method::CONNECT;
-        end_if_retired(gateway.clone(), Box::pin(answer(request)), may_close).map(Ok::<_, Infallible>)
+        release_reply(gateway.clone(), Box::pin(answer(request)), may_close).map(Ok::<_, Infallible>)
     };
     let ended = if is_http2 {
         let mut builder = http2::Builder::new(Tracked(gateway.tasks.clone()));
@@ -140,10 +138,16 @@ pub async fn serve<F>(
     }
 }
 
+/// Waits for a reply, and for the moment at which it may leave.
+///
 /// A retired process ends an HTTP/1.1 connection with its next reply. To close an idle one would fail a request that
 /// the client sends at that moment.
-async fn end_if_retired(gateway: Arc<Gateway>, reply: impl Future<Output = Reply>, may_close: bool) -> Reply {
+async fn release_reply(gateway: Arc<Gateway>, reply: impl Future<Output = Reply>, may_close: bool) -> Reply {
     let mut reply = reply.await;
+    if gateway.audit.is_busy() {
+        // The replies that are ready then leave one after another, which wakes their clients less often.
+        tokio::task::yield_now().await;
+    }
     if gateway.takeover.before_reply().await && may_close && reply.status() != StatusCode::SWITCHING_PROTOCOLS {
         reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
@@ -158,10 +162,9 @@ async fn drive<C: Future>(
     is_http2: bool,
     close_when_idle: impl FnOnce(Pin<&mut C>),
 ) -> Option<C::Output> {
-    // A token of its own, so that waking this connection takes no lock that all connections share.
-    let draining = gateway.draining.child_token();
+    let draining = only_when_woken(gateway.draining.cancelled());
     let timeout = gateway.active().config.limits.handshake.0;
-    let unused = pin!(async {
+    let unused = only_when_woken(async {
         tokio::time::sleep(timeout).await;
         if was_used.load(Relaxed) {
             std::future::pending::<()>().await;
@@ -169,7 +172,7 @@ async fn drive<C: Future>(
     });
     // HTTP/2 can say that it is closing, and fail no request. But a client expects a new connection to take one.
     let retired = async {
-        gateway.takeover.retired.child_token().cancelled().await;
+        only_when_woken(gateway.takeover.retired.cancelled()).await;
         // This needs no waker: requests arrive while the connection is polled, just before it.
         poll_fn(|_| if was_used.load(Relaxed) { Poll::Ready(()) } else { Poll::Pending }).await;
     };
@@ -177,7 +180,7 @@ async fn drive<C: Future>(
         biased;
         ended = &mut connection => return Some(ended),
         () = unused => return None,
-        () = draining.cancelled() => close_when_idle(connection.as_mut()),
+        () = draining => close_when_idle(connection.as_mut()),
         () = retired, if is_http2 => close_when_idle(connection.as_mut()),
     }
     Some(connection.await)

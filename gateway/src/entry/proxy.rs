@@ -46,7 +46,7 @@ struct ProxyConnection {
     identification: Identification,
     source: Option<IpAddr>,
     /// For the requests that name a whole URL.
-    client: ClientConnection,
+    client: Arc<ClientConnection>,
     owner: SetOnce<(Arc<Session>, OwnedSemaphorePermit)>,
 }
 
@@ -62,7 +62,7 @@ pub async fn serve(
         gateway: gateway.clone(),
         identification,
         source,
-        client: ClientConnection::default(),
+        client: Arc::default(),
         owner: SetOnce::new(),
     });
     if let Identification::BySocket(session) = &proxied.identification
@@ -91,7 +91,7 @@ impl ProxyConnection {
             Err(refusal) => return whole(refusal_reply(&refusal, &self.gateway.audit.new_id(), None)),
         };
         if request.method() != Method::CONNECT {
-            return relay::http::answer(session, &self.client, request).await;
+            return relay::http::answer(session, self.client.clone(), request).await;
         }
         let authority = request.uri().authority().and_then(|authority| authority.as_str().parse().ok());
         let Some(Authority { host, port: Some(port) }) = authority else {

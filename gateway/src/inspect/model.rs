@@ -13,7 +13,7 @@ use keyweir_config::{
 };
 
 use super::{
-    filter::{Filter, Findings},
+    filter::{Edits, Filter, Findings},
     headers::{is_among, tokens},
 };
 
@@ -33,16 +33,16 @@ pub struct ModelRequest<'a> {
 }
 
 impl ModelRequest<'_> {
-    /// Returns the new body, not encoded, if the old one cannot go as it is. `headers` are brought in line.
-    pub fn filter(&self, headers: &mut HeaderMap, decoded: &[u8]) -> Result<(Option<Vec<u8>>, Findings), Refusal> {
+    /// Returns edits if the body cannot go as it is. It then goes decoded, and `headers` are brought in line.
+    pub fn filter(&self, headers: &mut HeaderMap, decoded: &[u8]) -> Result<(Option<Edits>, Findings), Refusal> {
         let Self { provider, dialect, max_depth: depth, needs_usage: metered, .. } = *self;
         dialect.check_query(self.query.unwrap_or_default(), &provider.rules.keep_tools)?;
-        let (rewritten, mut findings) = if decoded.is_empty() {
+        let (edits, mut findings) = if decoded.is_empty() {
             (None, Findings::default())
         } else {
             declare_json(headers)?;
             let shape = dialect.body_shape(self.method, self.path)?;
-            Filter { provider, dialect, shape, depth, metered }.apply(decoded)?
+            Filter { provider, dialect, shape, depth, metered }.check(decoded)?
         };
         if let Some(model) = dialect.model_in_path(self.path)?.filter(|_| self.method != Method::GET) {
             findings.note_model(provider, &model)?;
@@ -69,10 +69,10 @@ impl ModelRequest<'_> {
                 findings.demand.add_surcharge(&rule.name);
             }
         }
-        if rewritten.is_some() {
+        if edits.is_some() {
             CHECKSUMS.into_iter().chain([CONTENT_ENCODING.as_str()]).for_each(|name| drop(headers.remove(name)));
         }
-        Ok((rewritten, findings))
+        Ok((edits, findings))
     }
 }
 

@@ -13,6 +13,8 @@ pub const MASK: &str = "[token]";
 
 /// The longest text that `#` or `*` in a marker stands for. It keeps the search linear.
 const MAX_WILDCARD_LENGTH: usize = 512;
+/// No token is shorter, with its marker. Many hosts, paths and names of models are.
+const MIN_TOKEN_LENGTH: usize = 16;
 
 /// A kind of token: a marker, followed by a secret.
 struct Shape {
@@ -110,6 +112,9 @@ static BY_FIRST_BYTE: LazyLock<Vec<Vec<&Shape>>> = LazyLock::new(|| {
 
 /// The text with [`MASK`] in place of each token. It is percent-decoded only if its escapes hid a token.
 pub fn mask(text: &str) -> Cow<'_, str> {
+    if text.len() < MIN_TOKEN_LENGTH {
+        return text.into();
+    }
     let decoded = percent_decode_str(text).decode_utf8_lossy();
     let tokens = find_tokens(&decoded);
     // A workload must not be able to hide a destination by giving it a name that looks like a token.
@@ -231,6 +236,7 @@ mod tests {
     fn every_shape_is_found() {
         for shape in SHAPES {
             let marker = shape.marker.replace('#', "12345").replace('*', "Ab1").replace('|', "");
+            assert!(shape.marker.replace('|', "").len() + shape.min_length >= MIN_TOKEN_LENGTH, "{marker}");
             let text = format!("/x/{marker}{SECRET}/y");
             assert!(mask(&text).ends_with("[token]/y"), "{text}");
         }

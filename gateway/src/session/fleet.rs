@@ -23,6 +23,7 @@ use crate::{
         postgres::{CALL_TIMEOUT, Connector, DatabaseUrl, FleetSettings},
     },
     upstream::database_tls,
+    wake::only_when_woken,
 };
 
 const NAME_VARIABLE: &str = "KEYWEIR_GATEWAY_NAME";
@@ -78,7 +79,7 @@ impl Session {
     /// Completes when open connections must be cut, since a revocation may have been missed for too long.
     pub async fn until_grace_runs_out(&self) {
         match self.gateway.fleet() {
-            Some(_) => self.gateway.grace.ran_out.notified().await,
+            Some(_) => only_when_woken(self.gateway.grace.ran_out.notified()).await,
             None => std::future::pending().await,
         }
     }

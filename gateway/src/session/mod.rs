@@ -32,7 +32,7 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use futures_util::FutureExt;
+use futures_util::future::select;
 use keyweir_broker::{authority::Authority, leaks::Finder, scrub::Scrubber};
 use keyweir_config::{
     Config,
@@ -67,6 +67,7 @@ use crate::{
     memory::MemoryAccount,
     store::SessionRow,
     upstream::PoolOwner,
+    wake::only_when_woken,
 };
 
 /// Lookups and heavy inspections each take a thread from a pool that all sessions share. Past these numbers, a
@@ -208,8 +209,14 @@ impl Session {
 
     /// Runs `work` until it or the session ends.
     pub fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
-        // An `async` block around `work` would have room for it twice.
-        self.gateway.tasks.spawn(self.ended.clone().run_until_cancelled_owned(Box::pin(work).map(drop)));
+        let ended = self.ended.clone();
+        // Unboxed, the `async` block below would have room for it twice.
+        let work = Box::pin(work);
+        self.gateway.tasks.spawn(async move {
+            if !ended.is_cancelled() {
+                select(work, only_when_woken(ended.cancelled())).await;
+            }
+        });
     }
 
     /// Cuts every connection at once. If it is called again, the first reason stands.

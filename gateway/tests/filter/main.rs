@@ -67,6 +67,7 @@ impl Rules {
             needs_usage: self.metered,
         }
         .filter(&mut self.headers.clone(), body)
+        .map(|(edits, findings)| (edits.map(|edits| edits.apply(body.to_vec())), findings))
     }
 
     #[track_caller]

@@ -4,6 +4,7 @@
 
 mod cost;
 mod dependents;
+mod edits;
 mod event;
 mod judge;
 mod object;
@@ -19,7 +20,7 @@ use keyweir_config::{
     schema::ServerTools,
 };
 
-pub use self::event::Event;
+pub use self::{edits::Edits, event::Event};
 use self::{judge::Judge, walk::Walk};
 use crate::{inspect::usage::Demand, text::label};
 
@@ -46,8 +47,8 @@ pub struct Findings {
 }
 
 impl Filter<'_> {
-    /// The new body is `None` if the old one can go as it is.
-    pub fn apply(&self, body: &[u8]) -> Result<(Option<Vec<u8>>, Findings), Refusal> {
+    /// There are no edits if the body can go as it is.
+    pub fn check(&self, body: &[u8]) -> Result<(Option<Edits>, Findings), Refusal> {
         let text =
             simdutf8::basic::from_utf8(body).map_err(|_| Reason::UnreadableBody.refuse("the body is not UTF-8"))?;
         let pass = |judge| {
@@ -63,7 +64,13 @@ impl Filter<'_> {
         if findings.stripped_server_tool && self.provider.rules.server_tools == ServerTools::Refuse {
             return Err(findings.refusal(self.provider, "server_tools"));
         }
-        Ok((walk.rewritten(), findings))
+        Ok((walk.into_edits(), findings))
+    }
+
+    /// Like [`Self::check`], but returns a changed copy of the body in place of the edits.
+    pub fn apply(&self, body: &[u8]) -> Result<(Option<Vec<u8>>, Findings), Refusal> {
+        let (edits, findings) = self.check(body)?;
+        Ok((edits.map(|edits| edits.apply(body.to_vec())), findings))
     }
 }
 

@@ -8,6 +8,7 @@ use keyweir_config::{
 };
 
 use super::{
+    Edits,
     judge::Judge,
     object::{Fate, Member, Object, is_other_spelling},
     scan::{Scanner, text_of},
@@ -54,23 +55,9 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// The new body, or `None` if nothing changes.
-    pub fn rewritten(self) -> Option<Vec<u8>> {
-        let insertions = self.insertions.iter().map(|(at, text)| (*at..*at, text.as_str()));
-        let mut edits: Vec<_> = self.cuts.into_iter().map(|span| (span, "")).chain(insertions).collect();
-        edits.sort_unstable_by_key(|(span, _)| (span.start, std::cmp::Reverse(span.end)));
-        edits.first()?;
-        let (old, mut new, mut done) = (self.text.as_bytes(), Vec::with_capacity(self.text.len()), 0);
-        for (span, text) in edits {
-            // What starts earlier than that lies inside something that has gone.
-            if span.start >= done {
-                new.extend_from_slice(&old[done..span.start]);
-                new.extend_from_slice(text.as_bytes());
-                done = span.end;
-            }
-        }
-        new.extend_from_slice(&old[done..]);
-        Some(new)
+    /// `None` if nothing changes.
+    pub fn into_edits(self) -> Option<Edits> {
+        Edits::new(self.cuts, self.insertions)
     }
 
     fn value(&mut self, shape: Option<ShapeId>) -> Result<Fate, Refusal> {

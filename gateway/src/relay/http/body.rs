@@ -25,8 +25,10 @@ const MIN_BYTES_PER_SECOND: f64 = (128 << 10) as f64;
 
 #[derive(Default)]
 pub struct RequestBody {
-    /// What has been read.
+    /// What has been read. A clone that outlives the request must come from [`Self::share_read`].
     pub read: Bytes,
+    /// Counts `read`, until that is shared.
+    read_memory: Option<MemoryReservation>,
     /// What has not. `None` once the body is held whole.
     pub unread: Option<Tapped<Incoming>>,
     /// Whether the client waits for `100 Continue`, and has not been told to go on.
@@ -86,12 +88,33 @@ impl RequestBody {
         Ok(reader.keep(whole.into()))
     }
 
+    /// Takes out what has been read, which is then not counted. Unless it was shared, it becomes a `Vec` with no copy.
+    pub fn take_read(&mut self) -> Bytes {
+        self.read_memory = None;
+        std::mem::take(&mut self.read)
+    }
+
+    /// Puts a changed body in place of the one that was taken.
+    pub fn replace(&mut self, changed: Vec<u8>, context: Context<'_>) -> Result<(), Refusal> {
+        self.read_memory.insert(context.body_memory()).grow(changed.len())?;
+        self.read = changed.into();
+        Ok(())
+    }
+
+    /// A clone of what has been read, which stays counted for as long as it exists.
+    pub fn share_read(&mut self) -> Bytes {
+        if let Some(memory) = self.read_memory.take() {
+            self.read = memory.hold(std::mem::take(&mut self.read));
+        }
+        self.read.clone()
+    }
+
     /// Starts to read from the body's beginning. End with [`BodyReader::keep`].
     pub fn reader(&mut self, context: Context<'_>) -> BodyReader<'_> {
         // Reading makes the HTTP library send `100 Continue`.
         self.awaits_continue = false;
         BodyReader {
-            earlier: std::mem::take(&mut self.read),
+            earlier: self.take_read(),
             body: self,
             memory: context.body_memory(),
             deadline: Instant::now() + context.config.limits.handshake.0,
@@ -158,7 +181,8 @@ impl<'a> BodyReader<'a> {
 
     /// Puts all the pieces that were read back into the body. They stay counted until the request has been sent.
     pub fn keep(self, pieces: Bytes) -> &'a Bytes {
-        self.body.read = self.memory.hold(pieces);
+        self.body.read = pieces;
+        self.body.read_memory = Some(self.memory);
         &self.body.read
     }
 }

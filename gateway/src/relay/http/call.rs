@@ -252,7 +252,8 @@ impl Call for HttpCall<'_> {
     }
 
     async fn hold_content(&mut self, context: Context<'_>) -> Result<Content, Refusal> {
-        let body = self.body.hold(context).await?.clone();
+        self.body.hold(context).await?;
+        let body = self.body.share_read();
         leaks::check_held(context, self).await?;
         let header = |name| {
             let values = self.head.headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));

@@ -51,5 +51,8 @@ pub(super) fn scrubber(session: &Session, active: &ActiveConfig, permit: &Permit
         let placeholder = session.placeholder(&provider.name)?;
         Some(session.scrubber(&provider.name, &credential, &placeholder))
     };
+    if permit.neighbours().is_empty() {
+        return scrubber_of(permit.provider());
+    }
     Scrubber::join(permit.providers_of_host().filter_map(scrubber_of).collect())
 }

@@ -1,12 +1,12 @@
 //! A request's line and headers: which host they mean, and what of them goes on.
 
 use std::{
-    collections::HashSet,
+    collections::BTreeSet,
     sync::{Arc, OnceLock},
 };
 
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Method,
+    HeaderMap, HeaderValue, Method,
     header::{ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE},
     request::Parts,
 };
@@ -20,7 +20,7 @@ use keyweir_config::{
 use crate::{
     inspect::{
         decode::READABLE,
-        headers::{is_among, tokens},
+        headers::{is_among, remove_headers, tokens},
     },
     upstream::Pool,
 };
@@ -37,7 +37,7 @@ const CONNECTION_LOGINS: [&str; 4] = ["negotiate", "ntlm", "kerberos", "nego2"];
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 
 /// What the connection under a request says of its destination.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct ClientConnection {
     pub tls: bool,
     /// `None` where each request names its own URL, as on the explicit proxy.
@@ -50,10 +50,28 @@ pub struct ClientConnection {
     pub local_hosts: Vec<Host>,
     /// Set once the client has begun one of the [`CONNECTION_LOGINS`] on this connection.
     pub login_pool: OnceLock<Arc<Pool>>,
+    /// How the first request wrote its host, and what that meant.
+    pub first_target: OnceLock<(Box<[u8]>, Target)>,
 }
 
 /// The one host that every name in the request and its connection agrees on.
 pub fn target(connection: &ClientConnection, head: &Parts) -> Result<Target, Refusal> {
+    let mut hosts = head.headers.get_all(HOST).iter();
+    let written = match (head.uri.authority(), hosts.next(), hosts.next()) {
+        (Some(authority), None, _) if connection.port.is_some() => authority.as_str().as_bytes(),
+        (None, Some(host), None) if connection.port.is_some() => host.as_bytes(),
+        _ => return compare_names(connection, head),
+    };
+    // Nearly every request on a connection writes its host as the first one did.
+    match connection.first_target.get() {
+        Some((first, target)) if **first == *written => Ok(target.clone()),
+        Some(_) => compare_names(connection, head),
+        None => compare_names(connection, head)
+            .inspect(|target| drop(connection.first_target.set((written.into(), target.clone())))),
+    }
+}
+
+fn compare_names(connection: &ClientConnection, head: &Parts) -> Result<Target, Refusal> {
     let bad = |why: &str| Reason::BadHost.refuse(format!("the request's host is malformed: {why}"));
     let of_headers = head.headers.get_all(HOST).iter().map(|value| value.to_str().unwrap_or("?"));
     let written = head.uri.authority().map(|authority| authority.as_str()).into_iter().chain(of_headers);
@@ -117,14 +135,12 @@ pub fn is_websocket(head: &Parts) -> bool {
 /// For requests and replies alike.
 pub fn remove_hop_headers(headers: &mut HeaderMap) {
     let wants_trailers = tokens(headers, &TE).any(|token| token.eq_ignore_ascii_case("trailers"));
-    let named: HashSet<HeaderName> = tokens(headers, &CONNECTION).filter_map(|token| token.parse().ok()).collect();
+    // `keep-alive` goes anyway, and is all that most messages name.
+    let named = tokens(headers, &CONNECTION).filter(|token| !token.eq_ignore_ascii_case("keep-alive"));
+    let named: BTreeSet<String> = named.map(str::to_ascii_lowercase).collect();
     // `Connection` must not be able to remove what says how to read the body.
-    let is_hop = |name: &&HeaderName| {
-        is_among(&NOT_FORWARDED, name) || (named.contains(*name) && !name.as_str().starts_with("content-"))
-    };
-    for name in headers.keys().filter(is_hop).cloned().collect::<Vec<_>>() {
-        headers.remove(name);
-    }
+    let is_named = |name: &str| named.contains(name) && !name.starts_with("content-");
+    remove_headers(headers, |name| is_among(&NOT_FORWARDED, name) || is_named(name.as_str()));
     if wants_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }

@@ -42,10 +42,10 @@ use crate::{
 pub type Reply = Response<Either<Full<Bytes>, UnsyncBoxBody<Bytes, std::io::Error>>>;
 
 /// Answers one request, with the origin's reply or with a refusal.
-pub async fn answer(session: Arc<Session>, connection: &ClientConnection, request: Request<Incoming>) -> Reply {
+pub async fn answer(session: Arc<Session>, connection: Arc<ClientConnection>, request: Request<Incoming>) -> Reply {
     let (head, body) = request.into_parts();
     let hints = Hints::of(&head);
-    let mut call = HttpCall::new(connection, head, RequestBody::streaming(body), Some(&session));
+    let mut call = HttpCall::new(&connection, head, RequestBody::streaming(body), Some(&session));
     let mut report = Report::new(&session, &call.line());
     report.target = connection.target();
     report.hints = hints;
@@ -54,16 +54,10 @@ pub async fn answer(session: Arc<Session>, connection: &ClientConnection, reques
         active.refresh_leaks().await;
     }
     capture::request(&session, &active, &mut call, &mut report);
-    let answered = async {
-        if registry::may_need_lookup(&session, &active, &call) {
-            Box::pin(registry::look_up(&session, &active, &mut call, &mut report)).await?;
-        }
-        carry_out(&session, &active, &mut call, &mut report).await
-    };
-    let reply = match answered.await {
+    let reply = match carry_out(&session, &active, &mut call, &mut report).await {
         Ok(reply) => reply,
         Err(refusal) => {
-            drop_refused_body(&session, &active, &mut call, &report).await;
+            Box::pin(drop_refused_body(&session, &active, &mut call, &report)).await;
             // Over HTTP/2, hyper would send a body also in reply to HEAD, which clients take for a protocol error.
             let is_head = report.method == Method::HEAD;
             whole(refuse::reply_to(&report, &refusal).map(|body| if is_head { Bytes::new() } else { body }))
@@ -95,6 +89,9 @@ async fn carry_out(
     call: &mut HttpCall<'_>,
     report: &mut Report,
 ) -> Result<Reply, Refusal> {
+    if registry::may_need_lookup(session, active, call) {
+        Box::pin(registry::look_up(session, active, call, report)).await?;
+    }
     let cleared = path::admit(session, active, call, report).await?;
     if cleared.permit.is_answered_locally() {
         call.body.discard_in_background(session);

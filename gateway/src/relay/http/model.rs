@@ -1,6 +1,5 @@
 //! Reads a request to a model, and takes out what would make the provider reach outside.
 
-use bytes::Bytes;
 use http::header::CONTENT_ENCODING;
 use keyweir_config::{dialect::Dialect, refusal::Refusal};
 
@@ -19,7 +18,7 @@ pub(super) async fn inspect(
     stripped: &mut Vec<String>,
 ) -> Result<Demand, Refusal> {
     let size = call.body.hold(context).await?.len();
-    let (headers, body) = (&mut call.head.headers, &mut call.body.read);
+    let (headers, body) = (&mut call.head.headers, &mut call.body);
     let model_request = ModelRequest {
         provider: request.permit.provider(),
         dialect,
@@ -32,13 +31,11 @@ pub(super) async fn inspect(
     // A compressed body may be of any size.
     let size = if headers.contains_key(CONTENT_ENCODING) { usize::MAX } else { size };
     let filter = || {
-        let decoded = decode::whole(headers, body, context.body_memory(), context.buffer_memory())?;
-        let (rewritten, findings) = model_request.filter(headers, decoded.as_ref().unwrap_or(body))?;
-        drop(decoded);
-        if let Some(rewritten) = rewritten {
-            // The old body's memory is given back first.
-            *body = Bytes::new();
-            *body = context.body_memory().count(rewritten.into())?;
+        let decoded = decode::whole(headers, &body.read, context.body_memory(), context.buffer_memory())?;
+        let (edits, findings) = model_request.filter(headers, decoded.as_ref().unwrap_or(&body.read))?;
+        if let Some(edits) = edits {
+            let as_sent = body.take_read();
+            body.replace(edits.apply(decoded.unwrap_or(as_sent).into()), context)?;
         }
         Ok(findings)
     };

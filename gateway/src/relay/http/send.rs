@@ -1,6 +1,9 @@
 //! Sends a request that the request path has cleared. This is the one place where a secret enters a request.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    pin::{Pin, pin},
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use http::{
     HeaderValue, Method, Request, Response, StatusCode, Uri, Version,
@@ -74,7 +77,8 @@ pub(super) async fn forward(
         return Ok(upgrade::open_websocket(call, permit, report, (reply, connection), reader, exchange));
     }
     let memory = session.memory.for_buffers(&active.config.limits);
-    Download::reply(reply, reader, exchange, memory, (way.pool, way.destination, connection)).await
+    let (head, body) = reply.into_parts();
+    Download::new(body, reader, exchange, memory, (way.pool, way.destination, connection)).into_reply(head).await
 }
 
 impl Sender<'_, '_> {
@@ -136,11 +140,11 @@ impl Sender<'_, '_> {
 
     /// An origin may close a pooled connection just as it is used. Only what it cannot have acted on is sent again.
     async fn send(&mut self) -> Result<Answered, Refusal> {
-        let host = self.way.destination.host.clone();
         loop {
             let mut connection = self.connect().await?;
             let request = self.build(connection.is_http2())?;
-            let Some(sent) = self.unless_silent(connection.send(request)).await else {
+            let host = &self.way.destination.host;
+            let Some(sent) = self.unless_silent(pin!(connection.send(request))).await else {
                 return Err(
                     Reason::UpstreamTimeout.refuse(format!("{host} sent no reply within `[limits] first_byte`"))
                 );
@@ -185,8 +189,7 @@ impl Sender<'_, '_> {
     }
 
     /// `None` if no reply comes in time. The time counts from the last byte sent, so that a long upload is not cut.
-    async fn unless_silent<T>(&self, reply: impl Future<Output = T>) -> Option<T> {
-        let mut reply = std::pin::pin!(reply);
+    async fn unless_silent<T>(&self, mut reply: Pin<&mut impl Future<Output = T>>) -> Option<T> {
         let mut is_sent = self.progress.finished.load(Relaxed);
         loop {
             let before = self.progress.bytes.load(Relaxed);
@@ -201,7 +204,7 @@ impl Sender<'_, '_> {
     /// Frames the request anew, and puts its secret in.
     fn build(&mut self, is_http2: bool) -> Result<Request<Upload>, Refusal> {
         let body = &mut self.call.body;
-        let mut upload = Upload::new(body.read.clone(), self.progress.clone());
+        let mut upload = Upload::new(body.share_read(), self.progress.clone());
         if let Some(rest) = body.take_unread() {
             upload = upload.followed_by(rest, self.session.memory.for_buffers(&self.active.config.limits))?;
             if let Some(watch) = &self.call.leak_watch {

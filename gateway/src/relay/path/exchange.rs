@@ -43,7 +43,7 @@ pub struct Exchange {
     started: Instant,
     /// The model that the request names.
     model: Option<String>,
-    failure: Option<Refusal>,
+    failure: Option<Box<Refusal>>,
     _slot: Option<OwnedSemaphorePermit>,
 }
 
@@ -96,7 +96,7 @@ impl Exchange {
                 | Reason::UnreadableBody
         );
         self.outcome = Some(if is_own_doing { Outcome::Refused } else { Outcome::UpstreamFailed });
-        self.failure = Some(refusal.clone());
+        self.failure = Some(Box::new(refusal.clone()));
     }
 
     /// Adds to the cost in its record.

@@ -141,7 +141,7 @@ impl Report {
 
     /// Queues the call's record.
     pub(super) fn stage(&self, session: &Session, refusal: Option<&Refusal>) -> Result<Ticket, Refusal> {
-        let host = self.target.as_ref().map(|target| target.host.to_string()).unwrap_or_default();
+        let host = self.target.as_ref().map(|target| target.host.as_text()).unwrap_or_default();
         let masked_path = self.mask(&self.path);
         let (host, path) = (session.redact(&host), session.redact(&masked_path));
         let detail = refusal.or(self.leak.as_deref()).map(|refusal| session.redact(&refusal.message));

@@ -6,12 +6,13 @@
 use std::{borrow::Cow, io, sync::Arc};
 
 use bytes::Bytes;
-use http::{HeaderMap, header::CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, header::CONTENT_TYPE};
 use keyweir_broker::scrub::Scrubber;
 
 use crate::inspect::decode::{Decoder, MAX_MESSAGE, Step};
 
-const ENCODING_HEADERS: [&str; 2] = ["grpc-encoding", "connect-content-encoding"];
+static ENCODING_HEADERS: [HeaderName; 2] =
+    [HeaderName::from_static("grpc-encoding"), HeaderName::from_static("connect-content-encoding")];
 const FRAMED_TYPES: [&str; 3] = ["application/grpc", "application/grpc-web", "application/connect"];
 /// Each message starts with a byte of flags and four of length.
 const PREFIX: usize = 5;
@@ -33,7 +34,7 @@ impl Messages {
         let kind = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
         let kind = kind.split(['+', ';']).next().unwrap_or_default().trim();
         let is_framed = FRAMED_TYPES.iter().any(|framed| framed.eq_ignore_ascii_case(kind));
-        let announced = ENCODING_HEADERS.iter().flat_map(|name| headers.get_all(*name));
+        let announced = ENCODING_HEADERS.iter().flat_map(|name| headers.get_all(name));
         let mut announced = announced.filter(|name| *name != "identity");
         let encoding = announced.next().map(|name| name.as_bytes().to_ascii_lowercase());
         if let Some(name) = &encoding
@@ -41,8 +42,10 @@ impl Messages {
         {
             return Err(io::Error::other("its messages are compressed in an unknown way; have the server use gzip"));
         }
-        let scrubber = scrubber.clone();
-        Ok(is_framed.then(|| Self { scrubber, encoding, unread: Bytes::new(), held: Vec::new(), to_pass: 0 }))
+        if !is_framed {
+            return Ok(None);
+        }
+        Ok(Some(Self { scrubber: scrubber.clone(), encoding, unread: Bytes::new(), held: Vec::new(), to_pass: 0 }))
     }
 
     /// The memory that it takes between two calls.

@@ -15,7 +15,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderMap, Response};
+use http::{HeaderMap, response::Parts};
 use http_body_util::{BodyExt, Either};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use keyweir_config::{
@@ -58,16 +58,15 @@ pub struct Download {
 }
 
 impl Download {
-    /// Returns the reply for the workload, or refuses it if there is no memory for it.
-    pub(super) async fn reply(
-        reply: Response<Incoming>,
+    /// It is boxed from the start, since it is large and the reply needs it so.
+    pub(super) fn new(
+        origin: Incoming,
         reader: ReplyReader,
         exchange: Exchange,
         memory: MemoryReservation,
         connection: (Arc<Pool>, Target, Connection),
-    ) -> Result<Reply, Refusal> {
-        let (head, origin) = reply.into_parts();
-        let mut download = Self {
+    ) -> Box<Self> {
+        Box::new(Self {
             origin,
             reader,
             memory,
@@ -79,13 +78,17 @@ impl Download {
             trailers: None,
             origin_ended: false,
             data_ended: false,
-        };
-        if let Err(refusal) = download.begin(&head.headers).await {
-            download.exchange.iter_mut().for_each(|exchange| exchange.fail(&refusal));
+        })
+    }
+
+    /// Returns the reply for the workload, or refuses it if there is no memory for it.
+    pub(super) async fn into_reply(mut self: Box<Self>, head: Parts) -> Result<Reply, Refusal> {
+        if let Err(refusal) = self.begin(&head.headers).await {
+            self.exchange.iter_mut().for_each(|exchange| exchange.fail(&refusal));
             return Err(refusal);
         }
-        let head = download.reader.head(head);
-        Ok(head.map(|()| Either::Right(download.boxed_unsync())))
+        let head = self.reader.head(head);
+        Ok(head.map(|()| Either::Right(self.boxed_unsync())))
     }
 
     /// Reads ahead where the head depends on the body.
@@ -115,7 +118,7 @@ impl Download {
             (waits_for_workload && !self.origin_ended).then(|| buffered_at_most(&self.origin, self.window)),
             self.replay.as_ref().and_then(|replay| replay.as_ref().ok()).map(Bytes::len),
             self.reader.decoder.as_ref().map(Decoder::memory),
-            self.reader.messages.as_ref().map(Messages::memory),
+            self.reader.messages.as_deref().map(Messages::memory),
             self.verbatim.as_deref().map(Verbatim::memory),
         ];
         self.memory.resize(parts.into_iter().flatten().sum())
@@ -172,7 +175,7 @@ impl Download {
             }
             match ready!(self.poll_decoded(cx))? {
                 Some(piece) => self.reader.messages.iter_mut().for_each(|messages| messages.give(piece.clone())),
-                None => return Poll::Ready(self.reader.messages.take().map_or(Ok(None), Messages::finish)),
+                None => return Poll::Ready(self.reader.messages.take().map_or(Ok(None), |rest| rest.finish())),
             }
         }
     }
@@ -180,7 +183,7 @@ impl Download {
     /// The next scrubbed piece, which may be empty.
     fn poll_scrubbed(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
         let piece = ready!(self.poll_messages(cx))?;
-        let ends_message = self.reader.messages.as_ref().map(Messages::is_between_messages);
+        let ends_message = self.reader.messages.as_deref().map(Messages::is_between_messages);
         // With a stated length, hyper asks for nothing after the last byte.
         let is_last = self.reader.decoder.is_none() && self.origin.size_hint().exact() == Some(0);
         self.data_ended = piece.is_none() || (is_last && ends_message != Some(false));

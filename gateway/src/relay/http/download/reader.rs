@@ -3,7 +3,7 @@
 use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use http::{
-    HeaderMap, HeaderValue, Method, Response, StatusCode,
+    HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode,
     header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRAILER, TRANSFER_ENCODING},
     response::Parts,
 };
@@ -19,12 +19,18 @@ use keyweir_config::{
 
 use super::messages::Messages;
 use crate::{
-    inspect::{decode::Decoder, headers::tokens, usage::Meter},
+    inspect::{
+        decode::Decoder,
+        headers::{remove_headers, tokens},
+        usage::Meter,
+    },
     relay::http::head,
 };
 
 /// In other types the placeholder is fitted to the secret's length, so that offsets and length prefixes hold.
 const TEXT_TYPES: [&str; 5] = ["text/", "json", "xml", "javascript", "urlencoded"];
+/// The type of most replies, which one comparison settles.
+const JSON: &str = "application/json";
 
 /// How one reply is read.
 #[derive(Default)]
@@ -34,10 +40,10 @@ pub struct ReplyReader {
     pub wanted: Option<Range<u64>>,
     pub(super) decoder: Option<Decoder>,
     pub(super) must_decode: bool,
-    pub(super) messages: Option<Messages>,
-    pub(super) meter: Option<Meter>,
+    pub(super) messages: Option<Box<Messages>>,
+    pub(super) meter: Option<Box<Meter>>,
     /// For a body that is read again from its start.
-    pub(super) spare_meter: Option<Meter>,
+    pub(super) spare_meter: Option<Box<Meter>>,
     pub(super) stream: Option<scrub::Stream>,
     pub(super) changes_length: bool,
     pub(super) has_body: bool,
@@ -66,21 +72,20 @@ impl ReplyReader {
             return Err(unreadable("it has a transfer coding other than chunked".into()));
         }
         let kind = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
-        let is_text =
-            kind.is_none_or(|kind| TEXT_TYPES.iter().any(|text| kind.contains(text)) && !kind.contains("grpc"));
+        let is_text = kind.is_none_or(is_text_type);
         reader.decoder = Decoder::for_headers(headers).map_err(|error| unreadable(error.to_string()))?;
         let is_file = method == Method::GET && !is_text;
-        let new_meter =
-            || provider.dialect.clone().filter(|_| !is_file).map(|dialect| Meter::for_reply(dialect, headers));
+        let dialect = provider.dialect.as_ref().filter(|_| !is_file);
+        let new_meter = || dialect.map(|dialect| Box::new(Meter::for_reply(dialect.clone(), headers)));
         reader.meter = new_meter();
         reader.spare_meter = reader.decoder.as_ref().and_then(|_| new_meter());
         // Each event must pass as it comes, and a compressed one cannot be cleared until more has followed.
-        reader.must_decode |= kind.is_some_and(|kind| kind.contains("event-stream") || kind.contains("eventstream"));
+        reader.must_decode |= kind.is_some_and(is_event_stream);
         if let Some(scrubber) = &reader.scrubber {
-            reader.messages =
-                Messages::for_headers(headers, scrubber).map_err(|error| unreadable(error.to_string()))?;
+            let messages = Messages::for_headers(headers, scrubber).map_err(|error| unreadable(error.to_string()))?;
+            reader.messages = messages.map(Box::new);
             let is_text = is_text && reader.messages.is_none();
-            let has_compressed_messages = reader.messages.as_ref().is_some_and(Messages::may_change_length);
+            let has_compressed_messages = reader.messages.as_deref().is_some_and(Messages::may_change_length);
             reader.stream = Some(scrubber.stream(!is_text));
             reader.must_decode |= has_compressed_messages;
             reader.changes_length = has_compressed_messages || (is_text && !scrubber.keeps_length());
@@ -97,15 +102,8 @@ impl ReplyReader {
             headers.remove(CONTENT_LENGTH);
         }
         head::remove_hop_headers(&mut headers);
-        let is_stale = |name: &str| {
-            self.decoder.is_some()
-                && (name == CONTENT_ENCODING
-                    || name.contains("checksum")
-                    || name.ends_with("digest")
-                    || name == "content-md5")
-        };
-        for name in headers.keys().filter(|name| is_stale(name.as_str())).cloned().collect::<Vec<_>>() {
-            headers.remove(name);
+        if self.decoder.is_some() {
+            remove_headers(&mut headers, describes_encoded_body);
         }
         self.scrub_headers(&mut headers);
         if let Some((scrubber, phrase)) = self.scrubber.as_ref().zip(extensions.get::<ReasonPhrase>())
@@ -129,4 +127,18 @@ impl ReplyReader {
         }
         tainted.into_iter().for_each(|name| drop(headers.remove(name)));
     }
+}
+
+/// Whether the header is wrong once the body has been decoded.
+fn describes_encoded_body(name: &HeaderName) -> bool {
+    let name = name.as_str();
+    name == CONTENT_ENCODING || name.contains("checksum") || name.ends_with("digest") || name == "content-md5"
+}
+
+fn is_text_type(kind: &str) -> bool {
+    kind == JSON || (TEXT_TYPES.iter().any(|text| kind.contains(text)) && !kind.contains("grpc"))
+}
+
+fn is_event_stream(kind: &str) -> bool {
+    kind != JSON && (kind.contains("event-stream") || kind.contains("eventstream"))
 }

@@ -66,7 +66,7 @@ impl Verbatim {
     }
 
     /// Checks all the input that it has been given.
-    pub fn poll_check(&mut self, cx: &mut Context<'_>, meter: &mut Option<Meter>) -> Poll<io::Result<()>> {
+    pub fn poll_check(&mut self, cx: &mut Context<'_>, meter: &mut Option<Box<Meter>>) -> Poll<io::Result<()>> {
         while !self.is_checked {
             // A little input can decode to very much, and must not keep the thread from other requests.
             ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
