@@ -66,8 +66,8 @@ pub struct Entry<'a> {
     pub tool: Cow<'a, str>,
     #[serde(borrow)]
     pub command: Cow<'a, str>,
-    #[serde(borrow)]
-    pub actor: Cow<'a, str>,
+    /// Null for a failed login.
+    pub actor: Option<String>,
     pub credential: Option<String>,
     pub cost: Option<f64>,
 }
@@ -96,5 +96,44 @@ impl<'a> Entry<'a> {
             ("request", true, Some(443)) | ("request", false, Some(80)) | (.., None | Some(0)) => host,
             (.., Some(port)) => format!("{host}:{port}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::audit::record::*;
+
+    /// These are the events that write a missing value as null.
+    #[test]
+    fn a_record_with_every_null_that_it_can_have_is_read() {
+        let request = Request {
+            id: "1",
+            decision: Decision::Allow,
+            reason: None,
+            provider: None,
+            rule: None,
+            method: "GET",
+            host: "",
+            port: 0,
+            tls: false,
+            path: "/",
+            credential: None,
+            stripped: &[],
+            subject: Subject::default(),
+            detail: None,
+            remedy: None,
+            socket: None,
+            captured_until: None,
+        };
+        let decision = Decision::Deny;
+        let packet =
+            Packet { decision, protocol: "udp", address: None, port: None, count: 1, reason: None, source: None };
+        let (connection, access) = (Connection::default(), Access::new(AccessOutcome::LoginFailed, None));
+        for event in [Event::from(&request), (&packet).into(), (&connection).into(), (&access).into()] {
+            let line = serde_json::to_string(&event).unwrap();
+            assert!(line.contains("null") && Entry::parse(line.as_bytes()).is_some(), "{line}");
+        }
+        assert!(Entry::parse(br#"{"event":"response","status":null}"#).is_some());
     }
 }

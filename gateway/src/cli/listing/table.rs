@@ -46,14 +46,14 @@ pub(super) fn write_row(
             vec![
                 format!("approval {}", entry.outcome),
                 format!("{} {}", entry.method, entry.url),
-                noted("by", &entry.actor),
+                noted("by", entry.actor.as_deref().unwrap_or_default()),
                 noted("through the", entry.by),
             ]
         }
         "access" => vec![
             format!("access {}", entry.outcome),
             format!("{} {}", entry.method, entry.path).trim().into(),
-            noted("by", &entry.actor),
+            noted("by", entry.actor.as_deref().unwrap_or_default()),
             noted("from", entry.source),
             entry.detail.to_string(),
             repeats,
@@ -63,7 +63,7 @@ pub(super) fn write_row(
             vec![
                 format!("{other} {}", entry.outcome).trim_end().into(),
                 about,
-                noted("by", &entry.actor),
+                noted("by", entry.actor.as_deref().unwrap_or_default()),
                 entry.detail.to_string(),
                 repeats,
             ]
