@@ -15,6 +15,7 @@ mod file;
 pub mod fleet;
 mod ids;
 mod layout;
+mod link;
 mod mark;
 mod pause;
 mod pruned;

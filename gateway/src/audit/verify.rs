@@ -14,6 +14,7 @@ use super::{
     chain::{hash, is_signed},
     chain_end::End,
     layout::read_number,
+    link::Link,
     pruned::{Pruned, Start},
     record::{CheckpointKind, VERSION},
     rekeys::Keys,
@@ -29,17 +30,6 @@ pub struct Report {
     pub faults: Vec<String>,
     /// Findings that are no sign of tampering, such as a chain that a crash left open.
     pub notes: Vec<String>,
-}
-
-/// The fields of a record that verification needs.
-#[derive(Deserialize)]
-struct Link<'a> {
-    v: u32,
-    seq: u64,
-    event: &'a str,
-    prev: &'a str,
-    kind: Option<&'a str>,
-    chain: Option<u64>,
 }
 
 /// Why the check of a chain stopped early.

@@ -9,10 +9,10 @@ use std::{
 };
 
 use anyhow::ensure;
-use serde::Deserialize;
 
 use super::{
     chain::{hash, is_signed},
+    link::Link,
     record::{CheckpointKind, RetentionOutcome, VERSION},
     rekeys::{Keys, Rekey},
     verify::{BAD_SIGNATURE, Report, records},
@@ -27,24 +27,6 @@ const MAX_LISTED_FAULTS: usize = 50;
 
 /// A line's SHA-256. One is kept for each record, to know a duplicate.
 type Hash = [u8; 32];
-
-/// The fields of a record that this check needs.
-#[derive(Deserialize)]
-struct Link<'a> {
-    v: u32,
-    seq: u64,
-    #[serde(default)]
-    time: &'a str,
-    event: &'a str,
-    prev: &'a str,
-    outcome: Option<&'a str>,
-    kind: Option<&'a str>,
-    chain: Option<u64>,
-    key: Option<&'a str>,
-    gateway: Option<&'a str>,
-    #[serde(default)]
-    rekeys: Vec<Rekey>,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {

@@ -6,7 +6,6 @@ use std::{
 };
 
 use aws_lc_rs::signature::KeyPair;
-use serde::Deserialize;
 use tokio::task::block_in_place;
 
 use super::{FleetLog, columns, identity};
@@ -15,6 +14,7 @@ use crate::{
         Layout,
         chain::{hash, is_signed},
         chain_end::End,
+        link::Link,
         record::{CheckpointKind, VERSION},
         rekeys::Rekey,
         verify::{BAD_SIGNATURE, Report, records},
@@ -30,22 +30,6 @@ use crate::{
 const STEP: usize = 1000;
 /// How often the check of a chain begins again because retention has moved its start.
 const MAX_RESTARTS: usize = 10;
-
-/// The fields of a record that verification needs.
-#[derive(Deserialize)]
-struct Link<'a> {
-    v: u32,
-    seq: u64,
-    time: &'a str,
-    event: &'a str,
-    prev: &'a str,
-    kind: Option<&'a str>,
-    chain: Option<u64>,
-    key: Option<&'a str>,
-    gateway: Option<&'a str>,
-    #[serde(default)]
-    rekeys: Vec<Rekey>,
-}
 
 /// The check of one chain, from its first record that is kept to its last.
 struct ChainCheck {
