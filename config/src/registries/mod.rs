@@ -40,7 +40,7 @@ struct Found {
 /// The provider as it is, or, if it leaves its hosts to the user's settings, one for each index there.
 pub(crate) fn with_indexes(name: &Name, mut rules: ProviderRules) -> Result<Vec<(Name, ProviderRules)>, String> {
     if rules.protocol() == Some(Protocol::Npm) {
-        npm::turn_off_refused_audit(&mut rules)?;
+        npm::turn_off_refused_extras(&mut rules)?;
     }
     let has_tool_settings = matches!(rules.protocol(), Some(Protocol::Pypi | Protocol::Npm | Protocol::Crates));
     if has_tool_settings && rules.hosts.is_empty() && rules.dialect.as_ref() == Some(name) {

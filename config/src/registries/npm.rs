@@ -14,6 +14,7 @@ use super::{
 use crate::{
     endpoint::Endpoint,
     found_index::NPM_FILE,
+    glob::any_matches,
     schema::ProviderRules,
     values::{Place, Url},
 };
@@ -22,6 +23,7 @@ const PREFIX: &str = "npm_config_";
 /// The keys that hold a login, alone or after `//HOST/PATH:`.
 const LOGIN_KEYS: [&str; 4] = ["_authToken", "_auth", "_password", "key"];
 
+const UPDATE_CHECK_VARIABLE: &str = "npm_config_update_notifier";
 const AUDIT_VARIABLE: &str = "npm_config_audit";
 const AUDIT_PATH: [&str; 6] = ["-", "npm", "v1", "security", "advisories", "bulk"];
 
@@ -61,18 +63,27 @@ pub(super) fn find(settings: &mut Settings) -> Result<Found, String> {
     Ok(found)
 }
 
-/// npm follows each install with an audit. Where the rules refuse that, it is turned off, unless the user has chosen.
-pub(super) fn turn_off_refused_audit(rules: &mut ProviderRules) -> Result<(), String> {
+/// With an install, npm sends an audit and looks for a newer npm. What the rules would refuse of that is turned off.
+pub(super) fn turn_off_refused_extras(rules: &mut ProviderRules) -> Result<(), String> {
     let path = AUDIT_PATH.map(|segment| segment.as_bytes().into());
     // A registry may lie below a path of its own.
     let permits = |rule: &Endpoint| rule.permits(&Method::POST, &path) || rule.as_str().contains("/-/npm/");
-    let is_allowed = rules.allow.iter().chain(&rules.extra_allow).any(permits);
-    if is_allowed || rules.set_env.keys().any(|name| name.as_str().eq_ignore_ascii_case(AUDIT_VARIABLE)) {
-        return Ok(());
+    if !rules.allow.iter().chain(&rules.extra_allow).any(permits) {
+        turn_off(rules, AUDIT_VARIABLE)?;
     }
-    let is_wanted = env::vars_os().any(|(name, value)| name.eq_ignore_ascii_case(AUDIT_VARIABLE) && value != "false");
-    if !is_wanted {
-        rules.set_env.insert(AUDIT_VARIABLE.parse()?, "false".into());
+    let is_listed = rules.packages.as_ref().is_none_or(|packages| any_matches(packages, "npm"));
+    if !is_listed || any_matches(&rules.deny_packages, "npm") {
+        turn_off(rules, UPDATE_CHECK_VARIABLE)?;
+    }
+    Ok(())
+}
+
+/// Sets one of npm's variables to `false`, unless the user has chosen.
+fn turn_off(rules: &mut ProviderRules, variable: &str) -> Result<(), String> {
+    let is_configured = rules.set_env.keys().any(|name| name.as_str().eq_ignore_ascii_case(variable));
+    let is_wanted = env::vars_os().any(|(name, value)| name.eq_ignore_ascii_case(variable) && value != "false");
+    if !is_configured && !is_wanted {
+        rules.set_env.insert(variable.parse()?, "false".into());
     }
     Ok(())
 }

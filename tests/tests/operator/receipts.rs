@@ -163,6 +163,21 @@ fn npms_audit_is_off_unless_it_is_allowed_or_the_user_has_set_it() {
 }
 
 #[test]
+fn npm_looks_for_no_newer_npm_where_that_would_be_refused() {
+    isolated(|world| {
+        for (rules, expected) in [
+            ("", "\n"),
+            ("packages = ['n*']", "\n"),
+            ("packages = ['left-pad']", "false\n"),
+            ("deny_packages = ['npm']", "false\n"),
+        ] {
+            world.configure(&format!("[providers.npm]\nhosts = ['npm.test']\n{rules}"));
+            assert_eq!(world.sh("echo $npm_config_update_notifier").ok(), expected, "{rules}");
+        }
+    });
+}
+
+#[test]
 fn a_report_to_a_descriptor_takes_its_turn_there() {
     isolated(|world| {
         for (path, redirection) in [("/dev/stdout", ""), ("/dev/stderr", "2>&1"), ("/dev/fd/3", "3>&1")] {
