@@ -34,21 +34,25 @@ pub(super) fn provider(name: &Name, rules: &ProviderRules, dialect: Option<&Dial
     need(!rules.allow.is_empty(), "allow", "it allows nothing: add `allow`, as in [\"GET /**\"]")?;
     credential(rules)?;
     path_tokens(rules)?;
-    let filters = [
-        ("opaque", !rules.opaque.is_empty()),
-        ("server_tools", rules.server_tools != ServerTools::Strip),
-        ("keep_tools", !rules.keep_tools.is_empty()),
-        ("drop_tools", !rules.drop_tools.is_empty()),
-        ("search_domains", !rules.search_domains.is_empty()),
-        ("models", rules.models.is_some()),
-    ];
-    for (key, set) in filters {
+    for (key, set) in filter_keys(rules) {
         need(!set || dialect.is_some(), key, &format!("`{key}` needs the `dialect` of a model provider"))?;
     }
     let plain = rules.search_domains.iter().all(|domain| !domain.below && domain.port.is_none());
     need(plain, "search_domains", "`search_domains` takes plain names; each covers the names below it")?;
     let can_pin = rules.search_domains.is_empty() || dialect.is_some_and(Dialect::can_pin_search);
     need(can_pin, "search_domains", "this dialect's search cannot be held to domains")
+}
+
+/// The keys that only the filter of a model provider can apply, and whether each is set.
+fn filter_keys(rules: &ProviderRules) -> [(&'static str, bool); 6] {
+    [
+        ("opaque", !rules.opaque.is_empty()),
+        ("server_tools", rules.server_tools != ServerTools::Strip),
+        ("keep_tools", !rules.keep_tools.is_empty()),
+        ("drop_tools", !rules.drop_tools.is_empty()),
+        ("search_domains", !rules.search_domains.is_empty()),
+        ("models", rules.models.is_some()),
+    ]
 }
 
 pub(super) fn sections(file: &File, has_prices: bool) -> Result<(), (Vec<&str>, &'static str)> {

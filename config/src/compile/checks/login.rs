@@ -1,7 +1,7 @@
 //! Checks of the providers that the gateway logs in to: those in the modes "postgres" and "ssh".
 
-use super::{Fault, need, ssh};
-use crate::schema::{Mode, ProviderRules, ServerTools};
+use super::{Fault, filter_keys, need, ssh};
+use crate::schema::{Mode, ProviderRules};
 
 /// A key of one of these modes would do nothing in another.
 pub(super) fn keys_fit_mode(rules: &ProviderRules) -> Result<(), Fault> {
@@ -16,7 +16,7 @@ pub(super) fn keys_fit_mode(rules: &ProviderRules) -> Result<(), Fault> {
 
 pub(super) fn provider(rules: &ProviderRules) -> Result<(), Fault> {
     let mode = rules.mode.as_str();
-    for (key, is_set) in http_keys(rules) {
+    for (key, is_set) in http_keys(rules).into_iter().chain(filter_keys(rules)) {
         need(!is_set, key, &format!("`{key}` is for HTTP, and could not be applied in mode \"{mode}\""))?;
     }
     let has_ports = rules.hosts.iter().all(|host| host.port.is_some());
@@ -34,8 +34,8 @@ pub(super) fn provider(rules: &ProviderRules) -> Result<(), Fault> {
     if rules.mode == Mode::Ssh { ssh::provider(rules) } else { postgres(rules) }
 }
 
-/// The keys that only HTTP can apply, and whether each is set.
-fn http_keys(rules: &ProviderRules) -> [(&'static str, bool); 15] {
+/// The keys that only HTTP can apply, beside the filter's, and whether each is set.
+fn http_keys(rules: &ProviderRules) -> [(&'static str, bool); 9] {
     [
         ("allow", !rules.allow.is_empty()),
         ("deny", !rules.deny.is_empty()),
@@ -45,12 +45,6 @@ fn http_keys(rules: &ProviderRules) -> [(&'static str, bool); 15] {
         ("inject", !rules.inject.is_empty()),
         ("always_inject", rules.always_inject),
         ("own_credentials", !rules.own_credentials.is_empty()),
-        ("opaque", !rules.opaque.is_empty()),
-        ("server_tools", rules.server_tools != ServerTools::Strip),
-        ("keep_tools", !rules.keep_tools.is_empty()),
-        ("drop_tools", !rules.drop_tools.is_empty()),
-        ("search_domains", !rules.search_domains.is_empty()),
-        ("models", rules.models.is_some()),
         ("download_hosts", !rules.download_hosts.is_empty()),
     ]
 }
