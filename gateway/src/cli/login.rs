@@ -16,7 +16,10 @@ use keyweir_broker::oauth::Login;
 use keyweir_config::{Config, LoadRequest, values::Name};
 use tokio::sync::mpsc;
 
-use super::output::{plain, tell};
+use super::{
+    output::{plain, tell},
+    project,
+};
 use crate::{
     admin::listeners::{accept, bind, serve_routes},
     session::ActiveConfig,
@@ -27,7 +30,7 @@ const LOGIN_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 #[derive(Args)]
 pub struct Options {
     provider: Name,
-    /// The configuration file that defines the provider
+    /// The configuration file that defines the provider [default: the project's keyweir.toml, once it is trusted]
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Use a device code, also where the provider offers a login in the browser
@@ -37,7 +40,11 @@ pub struct Options {
 
 pub async fn log_in(Options { provider: name, config, device }: Options, state: &Path) -> anyhow::Result<u8> {
     let request = LoadRequest { file: config, providers: vec![name.to_string()], ..LoadRequest::default() };
-    let (active, store) = ActiveConfig::open_to_write(Config::load(&request)?, state).await?;
+    let config = match request.file {
+        Some(_) => Config::load(&request)?,
+        None => project::load(request, state).context("pass `-c` with the file that defines the provider")?,
+    };
+    let (active, store) = ActiveConfig::open_to_write(config, state).await?;
     let rules = active.config.providers.get(&name).and_then(|provider| provider.rules.oauth.as_ref());
     let login = active.broker.credential(&name).and_then(|credential| credential.login());
     let (rules, login) = rules.zip(login).with_context(|| format!("`{name}` has no `oauth` section"))?;

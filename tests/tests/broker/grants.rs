@@ -81,6 +81,20 @@ fn authlib_accepts_each_grant() {
 }
 
 #[test]
+fn login_finds_the_provider_in_the_projects_trusted_file() {
+    isolated(|world| {
+        let oauth = "token_url = 'https://login.test/token'\nclient_id = 'c'\nauthorize_url = 'https://login.test/'";
+        let provider =
+            "[providers.api]\nhosts = ['api.test']\nallow = ['GET /**']\ninject = ['bearer']\nenv = ['API_TOKEN']";
+        world.write("home/keyweir.toml", format!("{provider}\n[providers.api.oauth]\n{oauth}"));
+        let log_in = || world.keyweir(&["login", "api", "--device"]).finish().err;
+        assert_has(&log_in(), "pass `-c` with the file that defines the provider");
+        world.keyweir(&["trust", "--yes"]).finish().ok();
+        assert_has(&log_in(), "`api` names no `device_url`");
+    });
+}
+
+#[test]
 fn login_gets_a_first_token_by_pkce_and_by_device_code() {
     isolated(|world| {
         let Some(server) = start_authlib(world) else { return };
