@@ -14,6 +14,8 @@ use std::{
 
 use anyhow::{Context, bail};
 
+use crate::cli::output::tell;
+
 /// Starts this same command again. The child's standard input is a socket, on which it says that it is ready.
 pub fn start_child() -> anyhow::Result<u8> {
     let (mut own_end, childs_end) = UnixStream::pair()?;
@@ -25,6 +27,7 @@ pub fn start_child() -> anyhow::Result<u8> {
         .spawn()
         .context("cannot start the gateway")?;
     if own_end.read_exact(&mut [0]).is_ok() {
+        tell(format_args!("the gateway runs as process {}", child.id()));
         return Ok(0);
     }
     let status = child.wait()?;

@@ -165,7 +165,8 @@ fn ending(session: &Summary) -> Option<String> {
 
 fn spending(session: &Summary) -> Option<String> {
     let spent = session.spent.filter(|spent| spent.requests > 0)?;
-    Some(format!("{} requests, {} tokens, {:.4} in money", spent.requests, spent.tokens, spent.money))
+    let plural = if spent.requests == 1 { "" } else { "s" };
+    Some(format!("{} request{plural}, {} tokens, {:.4} in money", spent.requests, spent.tokens, spent.money))
 }
 
 fn profile(session: &Summary) -> String {

@@ -9,6 +9,7 @@ use keyweir_config::{
     host::HostPattern,
     path::Path,
     policy::{NARROW_RULE, Provider, Target},
+    protocol::Protocol,
     refusal::{Reason, Refusal},
     schema::{Mode, StatementKind},
 };
@@ -221,6 +222,11 @@ impl Trial<'_> {
             return None;
         }
         rules.allow.extend(items.iter().filter_map(|rule| rule.parse().ok()));
+        if rules.protocol().is_some_and(Protocol::is_registry)
+            && matches!(*self.request.method, Method::PUT | Method::DELETE)
+        {
+            self.plan.note("it may publish or change a package");
+        }
         if rules.has_credential() && !matches!(*self.request.method, Method::GET | Method::HEAD) {
             self.plan.note("it is then sent with your credential");
             if !rules.push.is_empty() {

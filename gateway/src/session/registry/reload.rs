@@ -80,17 +80,17 @@ impl Registry {
 }
 
 fn check_reloadable(old: &Config, new: &Config) -> anyhow::Result<()> {
+    ensure!(old.dns == new.dns, "a change to `dns` needs a restart");
     let fixed = [
         ("listen", old.listen == new.listen),
         ("router", old.router == new.router),
         ("audit", old.audit == new.audit),
         ("export", old.export == new.export),
-        ("dns", old.dns == new.dns),
         ("store", old.store == new.store),
         ("secrets.state_key", old.secrets.state_key == new.secrets.state_key),
     ];
     for (section, is_same) in fixed {
-        ensure!(is_same, "a change to `{section}` needs a restart");
+        ensure!(is_same, "a change to `{section}` needs a restart, or `keyweir serve --takeover`");
     }
     Ok(())
 }

@@ -123,6 +123,8 @@ fn no_remedy_gives_up_a_protection_in_silence() {
         assert!(key.contains("real key") && !key.contains("own_credentials"), "{key}");
         let upload = said(request(world, ANTHROPIC, &[], "-F file=@/etc/hosts https://api.anthropic.com/v1/files"));
         assert_holds(&upload, &["with your credential", "passes unread"]);
+        let npm = "[providers.npm]\nhosts = ['packages.test']";
+        assert_holds(&said(request(world, npm, &[], "-X PUT https://packages.test/left-pad")), &["may publish"]);
         let hopeless = said(request(world, GITHUB, &[], "-X POST https://github.com/login"));
         assert!(hopeless.contains("no added rule would allow it") && !hopeless.contains("extra_allow"), "{hopeless}");
     });
