@@ -36,6 +36,7 @@ impl ByteSet {
     }
 }
 
+/// A byte beyond ASCII is left out.
 impl FromIterator<u8> for ByteSet {
     fn from_iter<I: IntoIterator<Item = u8>>(bytes: I) -> Self {
         let mut entries = [0; 16];

@@ -91,6 +91,12 @@ pub(super) fn starts_with_escape(text: &[u8]) -> bool {
     }
 }
 
+/// Whether `text` starts with `\n` or `\r`, which JSON within JSON gives more backslashes.
+pub(super) fn starts_with_escaped_line_end(text: &[u8]) -> bool {
+    let backslashes = text.iter().take_while(|byte| **byte == b'\\').count();
+    backslashes > 0 && matches!(text.get(backslashes), Some(b'n' | b'r'))
+}
+
 /// The length of the line end at `at`, if it stands between a long word and another.
 pub(super) fn wrap_at(text: &[u8], at: usize) -> Option<usize> {
     let length = [&b"\n"[..], b"\r\n"].into_iter().find(|end| text[at..].starts_with(end))?.len();

@@ -48,7 +48,7 @@ const GZIP_TRY: usize = 32 << 10;
 /// The escapes that source code in JSON is full of: each one's letter, and the byte that it stands for.
 const COMMON_ESCAPES: [(u8, u8); 5] = [(b'n', b'\n'), (b'r', b'\r'), (b't', b'\t'), (b'"', b'"'), (b'\\', b'\\')];
 
-static WORD_BYTES: LazyLock<[bool; 256]> = LazyLock::new(|| std::array::from_fn(|byte| is_word_byte(byte as u8)));
+static IS_WORD_BYTE: LazyLock<[bool; 256]> = LazyLock::new(|| std::array::from_fn(|byte| is_word_byte(byte as u8)));
 
 /// What to look for in one session's calls.
 pub struct Search {
@@ -61,7 +61,8 @@ pub struct Search {
     alphabet: [bool; 256],
     /// The length of the shortest secret, or of a word if that is less.
     shortest: usize,
-    /// The letters of those [`COMMON_ESCAPES`] that stand for nothing in any secret, and so need no undoing.
+    /// The letters of those [`COMMON_ESCAPES`] that stand for nothing in any secret. They are undone only
+    /// where they end a wrapped line, or lie near another escape.
     dull_escapes: ByteSet,
 }
 
@@ -79,7 +80,7 @@ impl Search {
         placeholders: Vec<Arc<Placeholder>>,
         allowed: Vec<String>,
     ) -> Self {
-        let mut alphabet = *WORD_BYTES;
+        let mut alphabet = *IS_WORD_BYTE;
         for byte in finders.iter().flat_map(|finder| finder.unusual_bytes()).chain(b"%\\\r\n") {
             alphabet[usize::from(*byte)] = true;
         }
@@ -186,9 +187,8 @@ impl Search {
             let start = start - usize::from(text[..start].ends_with(b"\\"));
             words.extend_from_slice(&text[start..end]);
             words.push(b'\n');
-            // A line's end may be escaped, also several times over.
             if end - start >= layers::MIN_WRAPPED_LINE
-                && (text[end..].starts_with(b"\\") || layers::wrap_at(text, end).is_some())
+                && (layers::starts_with_escaped_line_end(&text[end..]) || layers::wrap_at(text, end).is_some())
             {
                 wraps.push(end);
             }

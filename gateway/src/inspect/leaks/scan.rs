@@ -20,7 +20,7 @@ pub(super) fn hex_runs(text: &[u8], min_length: usize, visit: &mut dyn FnMut(Ran
     runs(text, *HEX_DIGITS, min_length, visit);
 }
 
-/// Calls `visit` for each `%`, and each backslash that none of the `dull` bytes follows.
+/// Calls `visit` for each `%`, and each backslash but those before a `dull` letter, whose escape is of no interest.
 pub(super) fn escapes(text: &[u8], dull: ByteSet, visit: &mut dyn FnMut(usize)) {
     dispatch!(Level::new(), simd => find_escapes(simd, text, dull, visit));
 }

@@ -68,6 +68,22 @@ fn a_value_is_found_under_any_two_encodings_and_at_any_offset() {
     }
 }
 
+/// The common escapes are undone only where they can matter: in a value, or at the end of a wrapped line.
+#[test]
+fn a_value_is_found_in_json_within_json() {
+    let long = random(90);
+    for value in ["a\ttab in it", "a\rreturn in it", "a\"quote in it", "a\\backslash in it", VALUES[3].1, &long] {
+        let search = search_for(&[("A_KEY", value)]);
+        for encode in ENCODINGS {
+            let mut text = String::from_utf8(encode(value.as_bytes())).unwrap();
+            for _ in 0..3 {
+                text = json!(text).to_string();
+                assert_eq!(name_in(&search, &text).as_deref(), Some("A_KEY"), "{text}");
+            }
+        }
+    }
+}
+
 #[test]
 fn a_value_is_found_in_a_form_in_sql_in_lower_case_and_in_gzip() {
     let search = search_for(&VALUES);
@@ -84,6 +100,14 @@ fn a_value_is_found_in_a_form_in_sql_in_lower_case_and_in_gzip() {
     for (number, text) in texts.iter().enumerate() {
         assert!(search.find(text).is_some(), "{number}");
     }
+}
+
+/// What may be unpacked of one text is limited, so nothing may be unpacked again at each depth.
+#[test]
+fn packed_data_in_escaped_quotes_hides_no_later_secret() {
+    let harmless = BASE64_STANDARD.encode(gzip(&b"the same line of a log\n".repeat(5000)));
+    let text = [format!("say \\\"{harmless}\\\"  ").as_bytes(), &gzip(VALUES[0].1.as_bytes())].concat();
+    assert_eq!(name_in(&search_for(&VALUES[..1]), text).as_deref(), Some(VALUES[0].0));
 }
 
 #[test]
