@@ -359,6 +359,7 @@ impl Lease {
                 inject::swap(request, &self.credential.provider.rules, &placeholder.token, secret)
             }
         };
+        // `context` would have the source spelled out for every request.
         apply().map_err(|error| Error(format!("{}: {error}", self.credential.source())))
     }
 

@@ -96,7 +96,7 @@ pub async fn serve<F>(
     let answer = |request: Request<Incoming>| {
         was_used.store(true, Relaxed);
         let may_close = !is_http2 && request.method() != Method::CONNECT;
-        release_reply(gateway.clone(), Box::pin(answer(request)), may_close).map(Ok::<_, Infallible>)
+        when_it_may_leave(gateway.clone(), Box::pin(answer(request)), may_close).map(Ok::<_, Infallible>)
     };
     let ended = if is_http2 {
         let mut builder = http2::Builder::new(Tracked(gateway.tasks.clone()));
@@ -142,10 +142,11 @@ pub async fn serve<F>(
 ///
 /// A retired process ends an HTTP/1.1 connection with its next reply. To close an idle one would fail a request that
 /// the client sends at that moment.
-async fn release_reply(gateway: Arc<Gateway>, reply: impl Future<Output = Reply>, may_close: bool) -> Reply {
+async fn when_it_may_leave(gateway: Arc<Gateway>, reply: impl Future<Output = Reply>, may_close: bool) -> Reply {
     let mut reply = reply.await;
     if gateway.audit.is_busy() {
-        // The replies that are ready then leave one after another, which wakes their clients less often.
+        // Under load, the replies that are ready leave one after another, which wakes their clients less often. With
+        // one request at a time, this would only delay it.
         tokio::task::yield_now().await;
     }
     if gateway.takeover.before_reply().await && may_close && reply.status() != StatusCode::SWITCHING_PROTOCOLS {

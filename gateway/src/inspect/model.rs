@@ -42,7 +42,7 @@ impl ModelRequest<'_> {
         } else {
             declare_json(headers)?;
             let shape = dialect.body_shape(self.method, self.path)?;
-            Filter { provider, dialect, shape, depth, metered }.check(decoded)?
+            Filter { provider, dialect, shape, depth, metered }.find_edits(decoded)?
         };
         if let Some(model) = dialect.model_in_path(self.path)?.filter(|_| self.method != Method::GET) {
             findings.note_model(provider, &model)?;

@@ -46,7 +46,7 @@ use self::{
     pool::{IDLE_TIMEOUT, MAX_STREAMS, Sender},
     verify::Verifier,
 };
-use crate::stream::{Abrupt, ReadAhead, Stream};
+use crate::stream::{Abrupt, Stream};
 
 /// What a stream whose reader has stalled may hold. The connection's window has room for all, so none starves another.
 const STREAM_WINDOW: u32 = 1 << 20;
@@ -116,7 +116,7 @@ impl Upstream {
     ) -> Result<Connection, Refusal> {
         let mut forwarding = None;
         let sender = if target.tls {
-            let tcp = ReadAhead::new(self.dialler.connect(&checked).await?);
+            let tcp = self.dialler.connect(&checked).await?;
             let failed = |error: String| {
                 Reason::UpstreamTls.refuse(format!("the TLS handshake with {} failed: {error}", target.host))
             };
@@ -132,7 +132,7 @@ impl Upstream {
             let tls = tls.map_err(|error| failed(error.to_string()))?;
             let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
             if is_http2 {
-                self.dialler.watch(tls.get_ref().0.inner.get_ref());
+                self.dialler.watch(tls.get_ref().0.get_ref());
             }
             self.dialler.in_time(&target.host, handshake(Abrupt { inner: tls }, is_http2)).await?
         } else if !http1_only && let Some((tcp, settings)) = self.dialler.connect_to_proxy(&checked).await? {

@@ -48,7 +48,7 @@ pub struct Findings {
 
 impl Filter<'_> {
     /// There are no edits if the body can go as it is.
-    pub fn check(&self, body: &[u8]) -> Result<(Option<Edits>, Findings), Refusal> {
+    pub fn find_edits(&self, body: &[u8]) -> Result<(Option<Edits>, Findings), Refusal> {
         let text =
             simdutf8::basic::from_utf8(body).map_err(|_| Reason::UnreadableBody.refuse("the body is not UTF-8"))?;
         let pass = |judge| {
@@ -67,9 +67,9 @@ impl Filter<'_> {
         Ok((walk.into_edits(), findings))
     }
 
-    /// Like [`Self::check`], but returns a changed copy of the body in place of the edits.
+    /// Like [`Self::find_edits`], but returns a changed copy of the body in place of the edits.
     pub fn apply(&self, body: &[u8]) -> Result<(Option<Vec<u8>>, Findings), Refusal> {
-        let (edits, findings) = self.check(body)?;
+        let (edits, findings) = self.find_edits(body)?;
         Ok((edits.map(|edits| edits.apply(body.to_vec())), findings))
     }
 }

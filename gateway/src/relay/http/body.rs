@@ -88,15 +88,12 @@ impl RequestBody {
         Ok(reader.keep(whole.into()))
     }
 
-    /// Takes out what has been read, which is then not counted. Unless it was shared, it becomes a `Vec` with no copy.
-    pub fn take_read(&mut self) -> Bytes {
-        self.read_memory = None;
-        std::mem::take(&mut self.read)
-    }
-
-    /// Puts a changed body in place of the one that was taken.
-    pub fn replace(&mut self, changed: Vec<u8>, context: Context<'_>) -> Result<(), Refusal> {
-        self.read_memory.insert(context.body_memory()).grow(changed.len())?;
+    /// Puts what `change` makes of a held body in its place. The old body stays counted until then.
+    ///
+    /// `change` gets the only handle on it, so it can turn that into a `Vec` with no copy.
+    pub fn change(&mut self, context: Context<'_>, change: impl FnOnce(Bytes) -> Vec<u8>) -> Result<(), Refusal> {
+        let changed = change(std::mem::take(&mut self.read));
+        self.read_memory.get_or_insert_with(|| context.body_memory()).resize(changed.len())?;
         self.read = changed.into();
         Ok(())
     }
@@ -113,8 +110,10 @@ impl RequestBody {
     pub fn reader(&mut self, context: Context<'_>) -> BodyReader<'_> {
         // Reading makes the HTTP library send `100 Continue`.
         self.awaits_continue = false;
+        // The reader counts it anew.
+        self.read_memory = None;
         BodyReader {
-            earlier: self.take_read(),
+            earlier: std::mem::take(&mut self.read),
             body: self,
             memory: context.body_memory(),
             deadline: Instant::now() + context.config.limits.handshake.0,

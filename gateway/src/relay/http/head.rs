@@ -35,6 +35,8 @@ const NOT_FORWARDED: [&str; 17] = [
 /// Logins whose steps must all use one connection, which then stays logged in.
 const CONNECTION_LOGINS: [&str; 4] = ["negotiate", "ntlm", "kerberos", "nego2"];
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+/// The longest name with a port. Only zeros before the port could make a host longer.
+const MAX_REMEMBERED_HOST: usize = 260;
 
 /// What the connection under a request says of its destination.
 #[derive(Debug, Default)]
@@ -65,9 +67,13 @@ pub fn target(connection: &ClientConnection, head: &Parts) -> Result<Target, Ref
     // Nearly every request on a connection writes its host as the first one did.
     match connection.first_target.get() {
         Some((first, target)) if **first == *written => Ok(target.clone()),
-        Some(_) => compare_names(connection, head),
-        None => compare_names(connection, head)
-            .inspect(|target| drop(connection.first_target.set((written.into(), target.clone())))),
+        None if written.len() <= MAX_REMEMBERED_HOST => {
+            let target = compare_names(connection, head)?;
+            // Over HTTP/2, another request may have been quicker.
+            let _ = connection.first_target.set((written.into(), target.clone()));
+            Ok(target)
+        }
+        _ => compare_names(connection, head),
     }
 }
 
@@ -194,5 +200,31 @@ impl ClientConnection {
     /// For the record of a request whose own host cannot be used.
     pub(super) fn target(&self) -> Option<Target> {
         Some(Target { tls: self.tls, host: self.names.first().or(self.looked_up.as_ref())?.clone(), port: self.port? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http::Request;
+
+    use super::*;
+
+    #[test]
+    fn a_later_request_cannot_borrow_the_first_ones_host() {
+        let names = vec!["site.test".parse().unwrap()];
+        let connection = ClientConnection { tls: true, port: Some(443), names, ..ClientConnection::default() };
+        let verdict = |uri: &str, hosts: &[&str]| {
+            let request = hosts.iter().fold(Request::get(uri), |request, host| request.header(HOST, *host));
+            let head = request.body(()).unwrap().into_parts().0;
+            target(&connection, &head).map(|target| target.to_string()).map_err(|refusal| refusal.reason)
+        };
+        for host in ["site.test", "site.test", "SITE.test:443"] {
+            assert_eq!(verdict("/", &[host]), Ok("https://site.test".into()));
+        }
+        assert_eq!(verdict("/", &["other.test"]), Err(Reason::HostMismatch));
+        assert_eq!(verdict("/", &["site.test:8443"]), Err(Reason::HostMismatch));
+        assert_eq!(verdict("/", &["site.test", "other.test"]), Err(Reason::HostMismatch));
+        assert_eq!(verdict("https://other.test/", &["site.test"]), Err(Reason::HostMismatch));
+        assert_eq!(verdict("https://site.test/", &["other.test"]), Err(Reason::HostMismatch));
     }
 }

@@ -34,8 +34,7 @@ pub(super) async fn inspect(
         let decoded = decode::whole(headers, &body.read, context.body_memory(), context.buffer_memory())?;
         let (edits, findings) = model_request.filter(headers, decoded.as_ref().unwrap_or(&body.read))?;
         if let Some(edits) = edits {
-            let as_sent = body.take_read();
-            body.replace(edits.apply(decoded.unwrap_or(as_sent).into()), context)?;
+            body.change(context, |as_sent| edits.apply(decoded.unwrap_or(as_sent).into()))?;
         }
         Ok(findings)
     };

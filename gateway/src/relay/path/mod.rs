@@ -6,7 +6,8 @@
 //!
 //! A new check goes into the stage that has what it needs, or between two stages as a stage of its own. If it is about
 //! what only one protocol has, it goes into that protocol's [`Call`]: headers into [`Call::credential`], and the body
-//! into [`Call::inspect`]. A stage that needs the body of any protocol gets it from [`Call::hold_content`].
+//! into [`Call::inspect`]. A stage that needs the body of any protocol gets it from [`Call::hold_content`]. One that changes
+//! a body goes before `leaks`, which must see what leaves.
 //!
 //! A call may wait in `approve`, `prepare` and `reserve`. If a reload came meanwhile, `approve` and `record` ask the
 //! rules again.
@@ -60,7 +61,7 @@ pub use self::{
 };
 use crate::session::{ActiveConfig, Session};
 
-/// The stages that only judge. They send nothing and record nothing, so `explain` runs these alone.
+/// The stages that only judge. They send the origin nothing and record nothing, so `explain` runs these alone.
 pub async fn judge<'a>(
     context: Context<'_>,
     line: &'a RequestLine,

@@ -1,7 +1,5 @@
 //! Byte streams.
 
-mod read_ahead;
-
 use std::{
     io::{self, IoSlice},
     pin::Pin,
@@ -10,8 +8,6 @@ use std::{
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-
-pub use self::read_ahead::ReadAhead;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -49,7 +45,11 @@ impl<S: Stream> AsyncRead for Rewound<S> {
         if self.front.is_empty() {
             return Pin::new(&mut self.inner).poll_read(cx, buffer);
         }
-        move_front(&mut self.front, buffer);
+        let mut front = std::mem::take(&mut self.front);
+        if front.len() > buffer.remaining() {
+            self.front = front.split_off(buffer.remaining());
+        }
+        buffer.put_slice(&front);
         Poll::Ready(Ok(()))
     }
 }
@@ -71,13 +71,6 @@ impl<S: Stream> AsyncRead for Abrupt<S> {
     }
 }
 
-/// Moves as much of `front` as fits into `buffer`. With its last byte, its memory is given back.
-fn move_front(front: &mut Bytes, buffer: &mut ReadBuf<'_>) {
-    let piece =
-        if front.len() > buffer.remaining() { front.split_to(buffer.remaining()) } else { std::mem::take(front) };
-    buffer.put_slice(&piece);
-}
-
 macro_rules! write_to_inner {
     ($kind:ident<S $(, $other:ident)?>) => {
         impl<S: Stream $(, $other: Unpin)?> AsyncWrite for $kind<S $(, $other)?> {
@@ -90,11 +83,7 @@ macro_rules! write_to_inner {
                 cx: &mut Context<'_>,
                 slices: &[IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
-                match slices {
-                    // For a socket this is `send`, which is less work for the kernel than `writev`.
-                    [only] => self.poll_write(cx, only),
-                    _ => Pin::new(&mut self.inner).poll_write_vectored(cx, slices),
-                }
+                Pin::new(&mut self.inner).poll_write_vectored(cx, slices)
             }
 
             fn is_write_vectored(&self) -> bool {
@@ -113,6 +102,5 @@ macro_rules! write_to_inner {
 }
 
 write_to_inner!(Abrupt<S>);
-write_to_inner!(ReadAhead<S>);
 write_to_inner!(Rewound<S>);
 write_to_inner!(Watched<S, F>);
