@@ -1,17 +1,6 @@
 //! The replies of model providers, in the shortest forms that real clients accept. Each has 11 tokens in and 7 out.
 
-use http::Request;
-use hyper::{body::Incoming, upgrade::Upgraded};
-use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
-use tokio_tungstenite::{
-    WebSocketStream,
-    tungstenite::{handshake::derive_accept_key, protocol::Role},
-};
-
-use crate::origin::{Reply, reply};
-
-pub type Socket = WebSocketStream<TokioIo<Upgraded>>;
 
 pub const SSE: [(&str, &str); 1] = [("content-type", "text/event-stream")];
 pub const AWS_EVENTS: [(&str, &str); 1] = [("content-type", "application/vnd.amazon.eventstream")];
@@ -86,17 +75,4 @@ pub fn aws_event(kind: &str, payload: &Value) -> Vec<u8> {
     };
     let lengths = [16 + headers.len() + payload.len(), headers.len()].map(|length| (length as u32).to_be_bytes());
     checked([checked(lengths.concat()), headers, payload.into()].concat())
-}
-
-/// Accepts a WebSocket, and gives it to `talk`.
-pub fn upgrade<F>(request: &mut Request<Incoming>, talk: impl FnOnce(Socket) -> F + Send + 'static) -> Reply
-where
-    F: Future<Output = ()> + Send,
-{
-    let accept = derive_accept_key(request.headers()["sec-websocket-key"].as_bytes());
-    let upgraded = hyper::upgrade::on(request);
-    tokio::spawn(async move {
-        talk(WebSocketStream::from_raw_socket(TokioIo::new(upgraded.await.unwrap()), Role::Server, None).await).await;
-    });
-    reply(101, &[("connection", "upgrade"), ("upgrade", "websocket"), ("sec-websocket-accept", &accept)], "")
 }

@@ -27,6 +27,7 @@ use tokio_tungstenite::{
     tungstenite::{handshake::derive_accept_key, protocol::Role},
 };
 
+pub type Socket = WebSocketStream<TokioIo<Upgraded>>;
 pub type Reply = Response<BoxBody<Bytes, io::Error>>;
 /// Sends a streamed reply's pieces; dropping it ends the reply.
 pub type Feed = channel::Sender<Bytes, io::Error>;
@@ -212,12 +213,13 @@ pub fn stream(headers: &[(&str, &str)]) -> (Feed, Reply) {
 
 /// Agrees to a request for a WebSocket. `serve` gets the socket.
 pub fn accept_websocket<F: Future<Output = ()> + Send>(
-    mut request: Request<Incoming>,
-    serve: impl FnOnce(WebSocketStream<TokioIo<Upgraded>>) -> F + Send + 'static,
+    request: &mut Request<Incoming>,
+    serve: impl FnOnce(Socket) -> F + Send + 'static,
 ) -> Reply {
     let accept = derive_accept_key(request.headers()["sec-websocket-key"].as_bytes());
+    let upgraded = hyper::upgrade::on(request);
     tokio::spawn(async move {
-        let stream = TokioIo::new(hyper::upgrade::on(&mut request).await.unwrap());
+        let stream = TokioIo::new(upgraded.await.unwrap());
         serve(WebSocketStream::from_raw_socket(stream, Role::Server, None).await).await;
     });
     reply(101, &[("connection", "upgrade"), ("upgrade", "websocket"), ("sec-websocket-accept", &accept)], "")

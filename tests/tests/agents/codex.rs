@@ -57,7 +57,7 @@ fn model_that(answer: Answer, world: &World, path: &str, takes_sockets: bool) ->
                     }
                 }
             };
-            let upgraded = (takes_sockets && request.method() == "GET").then(|| upgrade(&mut request, talk));
+            let upgraded = (takes_sockets && request.method() == "GET").then(|| accept_websocket(&mut request, talk));
             let seen = origin.take(request).await;
             if seen.method == "GET" {
                 return upgraded.unwrap_or_else(|| reply(426, &[], ""));

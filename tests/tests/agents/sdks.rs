@@ -68,7 +68,8 @@ fn openai() {
                 }
                 while let Some(Ok(_)) = socket.next().await {}
             };
-            let (origin, upgraded) = (origin.clone(), (request.method() == "GET").then(|| upgrade(&mut request, talk)));
+            let (origin, upgraded) =
+                (origin.clone(), (request.method() == "GET").then(|| accept_websocket(&mut request, talk)));
             async move {
                 origin.take(request).await;
                 upgraded.unwrap_or_else(|| reply(200, &SSE, sse(&events())))

@@ -11,7 +11,7 @@ const COMPLETED: &str = r#"{"type":"response.completed"}"#;
 
 fn answer_each_message(world: &World, path: &str) {
     world.origin.route_raw(path, |mut request| {
-        std::future::ready(upgrade(&mut request, |mut socket| async move {
+        std::future::ready(accept_websocket(&mut request, |mut socket| async move {
             while let Some(Ok(Message::Text(_))) = socket.next().await {
                 socket.send(Message::text(COMPLETED)).await.unwrap();
             }

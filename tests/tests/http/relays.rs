@@ -23,9 +23,9 @@ const UNOPENED: &str = "[providers.pinned]\nhosts = ['pinned.test', 'private.tes
 #[test]
 fn a_websocket_is_relayed_with_or_without_a_credential() {
     isolated(|world| {
-        world.origin.route_raw("/socket", async |request| {
+        world.origin.route_raw("/socket", async |mut request| {
             let is_keyed = request.headers()["authorization"] == format!("Bearer {OTHER_KEY}");
-            accept_websocket(request, async move |mut socket| {
+            accept_websocket(&mut request, async move |mut socket| {
                 socket.send(is_keyed.to_string().into()).await.unwrap();
                 while let Some(Ok(message)) = socket.next().await {
                     if message.is_text() || message.is_binary() {
@@ -69,9 +69,9 @@ fn a_frame_that_breaks_the_protocol_closes_both_sides_with_its_code() {
     };
     isolated(|world| {
         let (tell, mut origin_heard) = tokio::sync::mpsc::unbounded_channel();
-        world.origin.route_raw("/socket", move |request| {
+        world.origin.route_raw("/socket", move |mut request| {
             let (is_broken, tell) = (request.uri().query() == Some("broken"), tell.clone());
-            std::future::ready(accept_websocket(request, async move |mut socket| {
+            std::future::ready(accept_websocket(&mut request, async move |mut socket| {
                 if is_broken {
                     socket.get_mut().write_all(b"\x81\x01\xff").await.unwrap();
                 }

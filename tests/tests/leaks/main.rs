@@ -10,7 +10,7 @@ mod sockets;
 mod streams;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use keyweir_tests::{models::*, origin::*, *};
+use keyweir_tests::{origin::*, *};
 use serde_json::{Value, json};
 
 use self::client::*;

@@ -22,10 +22,9 @@ async fn open(world: &World, workload: &Workload, host: &str) -> (WebSocketStrea
     let (sockets, mut accepted) = tokio::sync::mpsc::unbounded_channel();
     world.origin.route_raw("/v1/responses", move |mut request| {
         let (sockets, has_offer) = (sockets.clone(), request.headers().contains_key("sec-websocket-extensions"));
-        std::future::ready(upgrade(
-            &mut request,
-            move |socket| async move { sockets.send((socket, has_offer)).unwrap() },
-        ))
+        std::future::ready(accept_websocket(&mut request, move |socket| async move {
+            sockets.send((socket, has_offer)).unwrap()
+        }))
     });
     let mut request = format!("wss://{host}/v1/responses").into_client_request().unwrap();
     request.headers_mut().insert("sec-websocket-extensions", "permessage-deflate".parse().unwrap());
@@ -82,7 +81,7 @@ fn a_message_to_a_model_gets_an_error_and_its_socket_stays_open() {
 fn a_reload_that_turns_it_on_closes_a_socket_that_was_not_read() {
     isolated(|world| {
         world.origin.route_raw("/", |mut request| {
-            std::future::ready(upgrade(&mut request, |mut socket| async move {
+            std::future::ready(accept_websocket(&mut request, |mut socket| async move {
                 while let Some(Ok(_)) = socket.next().await {}
             }))
         });

@@ -38,7 +38,7 @@ async fn open_at(world: &World, workload: &Workload, path: &str) -> (Near, Socke
     let (origin, (sockets, mut accepted)) = (world.origin.clone(), tokio::sync::mpsc::unbounded_channel());
     world.origin.route_raw(path, move |mut request| {
         let (origin, sockets) = (origin.clone(), sockets.clone());
-        let reply = upgrade(&mut request, move |socket| async move { sockets.send(socket).unwrap() });
+        let reply = accept_websocket(&mut request, move |socket| async move { sockets.send(socket).unwrap() });
         async move {
             origin.take(request).await;
             reply

@@ -17,8 +17,8 @@ fn the_autobahn_suite_passes_through_a_provider_with_a_credential() {
     let Some(wstest) = tool("autobahn/bin/wstest") else { return };
     isolated(|world| {
         world.configure(KEYED);
-        world.origin.route_raw("/echo", |request| {
-            std::future::ready(accept_websocket(request, async |mut socket| {
+        world.origin.route_raw("/echo", |mut request| {
+            std::future::ready(accept_websocket(&mut request, async |mut socket| {
                 while let Some(Ok(message)) = socket.next().await {
                     if (message.is_text() || message.is_binary()) && socket.send(message).await.is_err() {
                         break;

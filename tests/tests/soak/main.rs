@@ -6,6 +6,7 @@ mod faults;
 mod fleet;
 mod floods;
 mod gateway;
+mod login_stalls;
 mod mixed;
 mod shares;
 mod stalls;

@@ -56,8 +56,8 @@ fn routes(world: &World) {
         });
         reply
     });
-    world.origin.route_raw("/socket", async |request| {
-        accept_websocket(request, async |socket| {
+    world.origin.route_raw("/socket", async |mut request| {
+        accept_websocket(&mut request, async |socket| {
             let (echo, messages) = socket.split();
             let _ = messages.forward(echo).await;
         })

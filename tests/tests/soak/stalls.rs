@@ -102,9 +102,9 @@ fn serve_large_things(world: &World) {
         std::future::pending::<Reply>().await
     });
     let piece = text.slice(..SIZE / 64);
-    world.origin.route_raw("/socket", move |request| {
+    world.origin.route_raw("/socket", move |mut request| {
         let piece = piece.clone();
-        std::future::ready(accept_websocket(request, async move |mut socket| {
+        std::future::ready(accept_websocket(&mut request, async move |mut socket| {
             for _ in 0..64 {
                 let _ = socket.send(Message::binary(piece.clone())).await;
             }

@@ -31,7 +31,7 @@ impl Drop for SetOnDrop<'_> {
 /// A WebSocket to an origin that repeats each message.
 pub fn echo_socket(world: &World, login: &Login) -> WebSocket<Tls> {
     world.origin.route_raw("/socket", |mut request| {
-        std::future::ready(models::upgrade(&mut request, async |mut socket| {
+        std::future::ready(origin::accept_websocket(&mut request, async |mut socket| {
             while let Some(Ok(message)) = socket.next().await {
                 let _ = socket.send(message).await;
             }

@@ -1,7 +1,7 @@
 //! WebSocket messages. The test plays both ends.
 
 use futures_util::{SinkExt, StreamExt};
-use keyweir_tests::models::{Socket, upgrade};
+use keyweir_tests::origin::{Socket, accept_websocket};
 use tokio::net::TcpStream;
 use tokio_rustls::client::TlsStream;
 use tokio_tungstenite::{
@@ -25,7 +25,7 @@ async fn open(world: &World, workload: &Workload, host: &str) -> (WebSocketStrea
     let (sockets, mut accepted) = tokio::sync::mpsc::unbounded_channel();
     world.origin.route_raw("/v1/responses", move |mut request| {
         let sockets = sockets.clone();
-        std::future::ready(upgrade(&mut request, move |socket| async move { sockets.send(socket).unwrap() }))
+        std::future::ready(accept_websocket(&mut request, move |socket| async move { sockets.send(socket).unwrap() }))
     });
     let (near, _) = client_async(format!("wss://{host}/v1/responses"), workload.tls(host, H1).await).await.unwrap();
     (near, accepted.recv().await.unwrap())
