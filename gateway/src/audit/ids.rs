@@ -25,7 +25,7 @@ impl Ids {
         for round in 0..ROUNDS {
             (left, right) = (right, left ^ self.hasher.hash_one((round, right)) as u32);
         }
-        format!("{left:08x}{right:08x}")
+        format!("{:016x}", u64::from(left) << 32 | u64::from(right))
     }
 }
 

@@ -19,7 +19,7 @@ use super::{Dialled, http};
 use crate::{
     relay::{http::ClientConnection, postgres, ssh, tcp::relay},
     session::Session,
-    stream::{Rewound, Stream},
+    stream::{Rewound, Stream, TlsSocket},
 };
 
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -104,8 +104,9 @@ async fn take_by_protocol(session: Arc<Session>, mut stream: impl Stream, mut di
     let handshake = Box::pin(async {
         let key_exchange = KeyExchange::for_client(hello.client_hello().named_groups().unwrap_or_default());
         let config = session.authority.server_config(&dialled.host, key_exchange, SystemTime::now());
+        let handshake = StartHandshake::from_parts(*hello, TlsSocket(stream));
         // Unboxed, each `async fn` that the stream passes through would keep room for a copy of it.
-        StartHandshake::from_parts(*hello, stream).into_stream(config.map_err(io::Error::other)?).await.map(Box::new)
+        handshake.into_stream(config.map_err(io::Error::other)?).await.map(Box::new)
     });
     match in_time(deadline, handshake).await {
         Ok(tls) => {

@@ -17,6 +17,7 @@ use anyhow::Context;
 use bytes::Bytes;
 pub use database::database_tls;
 pub use dial::{Checked, Dialler, Reach};
+use futures_util::future::BoxFuture;
 use http::{Request, Response, header::HOST};
 use http_body_util::{BodyExt, Limited};
 use hyper::client::conn::{http1, http2};
@@ -46,7 +47,7 @@ use self::{
     pool::{IDLE_TIMEOUT, MAX_STREAMS, Sender},
     verify::Verifier,
 };
-use crate::stream::{Abrupt, Stream};
+use crate::stream::{Abrupt, Stream, TlsSocket};
 
 /// What a stream whose reader has stalled may hold. The connection's window has room for all, so none starves another.
 const STREAM_WINDOW: u32 = 1 << 20;
@@ -107,7 +108,20 @@ impl Upstream {
     }
 
     /// An upgrade needs `http1_only`, which also means a tunnel through any proxy.
-    pub async fn open(
+    ///
+    /// The future has 15 KB. Made in its caller, it would take that much of the stack of every request.
+    #[inline(never)]
+    pub fn open<'a>(
+        &'a self,
+        target: &'a Target,
+        checked: Checked,
+        pool: &'a Pool,
+        http1_only: bool,
+    ) -> BoxFuture<'a, Result<Connection, Refusal>> {
+        Box::pin(self.connect(target, checked, pool, http1_only))
+    }
+
+    async fn connect(
         &self,
         target: &Target,
         checked: Checked,
@@ -116,7 +130,7 @@ impl Upstream {
     ) -> Result<Connection, Refusal> {
         let mut forwarding = None;
         let sender = if target.tls {
-            let tcp = self.dialler.connect(&checked).await?;
+            let tcp = TlsSocket(self.dialler.connect(&checked).await?);
             let failed = |error: String| {
                 Reason::UpstreamTls.refuse(format!("the TLS handshake with {} failed: {error}", target.host))
             };
@@ -132,14 +146,15 @@ impl Upstream {
             let tls = tls.map_err(|error| failed(error.to_string()))?;
             let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
             if is_http2 {
-                self.dialler.watch(tls.get_ref().0.get_ref());
+                let (TlsSocket(socket), _) = tls.get_ref();
+                self.dialler.watch(socket.get_ref());
             }
-            self.dialler.in_time(&target.host, handshake(Abrupt { inner: tls }, is_http2)).await?
+            self.dialler.in_time(&target.host, handshake(Abrupt { inner: tls }, is_http2, pool)).await?
         } else if !http1_only && let Some((tcp, settings)) = self.dialler.connect_to_proxy(&checked).await? {
             forwarding = Some(settings);
-            handshake(tcp, false).await
+            handshake(tcp, false, pool).await
         } else {
-            handshake(self.dialler.connect(&checked).await?, false).await
+            handshake(self.dialler.connect(&checked).await?, false, pool).await
         };
         let sender = sender.map_err(|error| Reason::UpstreamConnect.refuse(format!("{}: {error}", target.host)))?;
         let connection = Connection { sender, addresses: checked.addresses.into(), forwarding, reused: false };
@@ -200,7 +215,7 @@ pub fn read_certificates(path: &std::path::Path) -> anyhow::Result<Vec<Certifica
     read().with_context(|| format!("cannot read the certificates in {}", path.display()))
 }
 
-async fn handshake(stream: impl Stream, is_http2: bool) -> hyper::Result<Sender> {
+async fn handshake(stream: impl Stream, is_http2: bool, pool: &Pool) -> hyper::Result<Sender> {
     let stream = TokioIo::new(stream);
     if is_http2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -211,8 +226,10 @@ async fn handshake(stream: impl Stream, is_http2: bool) -> hyper::Result<Sender>
         Ok(Sender::Http2(sender, Default::default()))
     } else {
         let mut builder = http1::Builder::new();
+        // A model's clients cannot rely on the case of its reply's names, since its hosts usually speak HTTP/2.
+        builder.preserve_header_case(!pool.is_for_models);
         // A name that came with no case, as over HTTP/2, gets the one that old servers expect.
-        builder.preserve_header_case(true).title_case_headers(true);
+        builder.title_case_headers(true);
         builder.allow_obsolete_multiline_headers_in_responses(true).allow_spaces_after_header_name_in_responses(true);
         let (sender, connection) = builder.max_buf_size(READ_BUFFER).handshake(stream).await?;
         Ok(Sender::Http1(sender, tokio::spawn(connection.with_upgrades()).abort_handle()))

@@ -32,7 +32,7 @@ impl Pools {
         let provider = permit.provider();
         let has_shared_key = provider.rules.has_credential() && !provider.rules.takes_session_secret();
         if permit.dialect().is_some() && has_shared_key && !permit.allows_own_credentials() {
-            return self.of_providers.lock().entry(provider.name.clone()).or_default().clone();
+            return self.of_providers.lock().entry(provider.name.clone()).or_insert_with(Pool::for_models).clone();
         }
         let mut pools = self.of_sessions.lock();
         let entry = pools.entry(Arc::as_ptr(owner).addr());

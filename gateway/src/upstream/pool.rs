@@ -38,6 +38,8 @@ const MAX_TLS_SESSIONS: usize = 128;
 pub struct Pool {
     idle: Mutex<HashMap<Target, Vec<(Connection, Instant)>>>,
     resumption: OnceLock<Resumption>,
+    /// Whether it serves only the inspected endpoints of a model API.
+    pub(super) is_for_models: bool,
 }
 
 pub struct Connection {
@@ -68,6 +70,10 @@ impl Drop for AbortUnlessAnswered<'_> {
 }
 
 impl Pool {
+    pub(super) fn for_models() -> Arc<Self> {
+        Arc::new(Self { is_for_models: true, ..Self::default() })
+    }
+
     /// A connection crosses to another provider only if that one's rules would dial the same addresses.
     pub(super) fn take(&self, target: &Target, permits: impl Fn(IpAddr) -> bool) -> Option<Connection> {
         let mut pool = self.idle.lock();

@@ -142,8 +142,10 @@ pub fn is_websocket(head: &Parts) -> bool {
 pub fn remove_hop_headers(headers: &mut HeaderMap) {
     let wants_trailers = tokens(headers, &TE).any(|token| token.eq_ignore_ascii_case("trailers"));
     // `keep-alive` goes anyway, and is all that most messages name.
-    let named = tokens(headers, &CONNECTION).filter(|token| !token.eq_ignore_ascii_case("keep-alive"));
-    let named: BTreeSet<String> = named.map(str::to_ascii_lowercase).collect();
+    let mut named = BTreeSet::new();
+    for token in tokens(headers, &CONNECTION).filter(|token| !token.eq_ignore_ascii_case("keep-alive")) {
+        named.insert(token.to_ascii_lowercase());
+    }
     // `Connection` must not be able to remove what says how to read the body.
     let is_named = |name: &str| named.contains(name) && !name.starts_with("content-");
     remove_headers(headers, |name| is_among(&NOT_FORWARDED, name) || is_named(name.as_str()));

@@ -184,7 +184,7 @@ impl Sender<'_, '_> {
         };
         match route {
             Route::Open(connection) => Ok(connection),
-            Route::New(checked) => Box::pin(upstream.open(&way.destination, checked, &way.pool, way.http1_only)).await,
+            Route::New(checked) => upstream.open(&way.destination, checked, &way.pool, way.http1_only).await,
         }
     }
 

@@ -31,7 +31,7 @@ mod record;
 mod report;
 mod reserve;
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
 use keyweir_config::refusal::Refusal;
 use tracing::Instrument;
@@ -100,11 +100,12 @@ pub async fn admit(
     report: &mut Report,
 ) -> Result<Cleared, Refusal> {
     let span = tracing::debug_span!("request", id = report.id, session = session.name());
-    let admitted = async {
+    // Pinned, since `instrument` would copy all of its kilobytes.
+    let admitted = pin!(async {
         match clear(session, active, call, report).await {
             Ok(cleared) => Ok(cleared),
             Err(refusal) => Err(report.deny(session, refusal).await),
         }
-    };
+    });
     admitted.instrument(span).await
 }

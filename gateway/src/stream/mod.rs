@@ -1,5 +1,7 @@
 //! Byte streams.
 
+mod tls_socket;
+
 use std::{
     io::{self, IoSlice},
     pin::Pin,
@@ -8,6 +10,8 @@ use std::{
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+pub use self::tls_socket::TlsSocket;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
