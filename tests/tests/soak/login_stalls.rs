@@ -17,7 +17,8 @@ const RULES: &str = "commands = ['true', 'head *', 'sleep *']
     secret = 'env:OTHER_KEY'
     env = ['PGPASSWORD']
     databases = ['app']
-    statements = ['select', 'insert', 'copy']
+    statements = ['select', 'insert']
+    set_env = { PGHOST = 'db.test', PGUSER = 'agent', PGDATABASE = 'app' }
     [limits]
     body = '8MiB'
     bodies_per_session = '32MiB'";
@@ -36,6 +37,8 @@ connection = psycopg.connect(sslmode='disable')
 os.set_blocking(connection.fileno(), True)
 os.write(connection.fileno(), b'Q' + ((8 << 20) - 1).to_bytes(4, 'big') + b' ' * (7 << 20))
 time.sleep(60)";
+/// Both need memory, so they work only once the stalls have given theirs back.
+const PROBE: &str = "psql -c 'select 1' && ssh -n box.test true";
 /// What each kind is, the method in its records, and what one client does.
 const KINDS: [(&str, &str, &str); 5] = [
     (
@@ -62,7 +65,7 @@ fn stalls_in_sql_and_ssh_stay_under_a_memory_cap() {
         world.configure(&format!("{BOX}{RULES}"));
         world.write("home/unfinished.py", UNFINISHED);
         let mut workload = world.workload();
-        workload.sh("export PGHOST=db.test PGUSER=agent PGDATABASE=app").ok();
+        workload.sh(PROBE).ok();
 
         for (name, method, client) in KINDS {
             let allowed = || world.audit(json!({ "event": "request", "method": method, "decision": "allow" })).len();
@@ -73,12 +76,10 @@ fn stalls_in_sql_and_ssh_stay_under_a_memory_cap() {
             server.sql("app", "select pg_terminate_backend(pid) from pg_stat_activity where usename = 'agent'");
 
             let peak = peak(&workload.process);
-            report(format!("{name}: peak memory so far {} MiB", peak / MIB));
-            assert!(allowed() > before && peak < MEMORY_CAP, "{name}");
-            // Both need memory, so they work only once the stalls have given theirs back.
-            until("a statement and a command", || {
-                (workload.sh("psql -c 'select 1' && ssh -n box.test true").code == 0).then_some(())
-            });
+            let let_in = allowed() - before;
+            report(format!("{name}: {let_in} calls allowed; peak memory so far {} MiB", peak / MIB));
+            assert!(let_in > 0 && peak < MEMORY_CAP, "{name}");
+            until("a statement and a command", || (workload.sh(PROBE).code == 0).then_some(()));
         }
     });
 }
