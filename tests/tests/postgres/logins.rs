@@ -19,6 +19,8 @@ fn the_workload_logs_in_with_a_placeholder_to_a_listed_database_alone() {
             format!("PGOPTIONS='-c work_mem=5MB --search-path=a,\\ b' {PSQL} -c 'show work_mem' -c 'show search_path'");
         assert_eq!(workload.sh(&settings).ok(), "5MB\na, b\n");
 
+        // While the server started, it may have turned away the look at whether it is ready.
+        let logged = server.log().len();
         for (variable, saying) in [
             ("PGPASSWORD=guess", "not this session's placeholder"),
             ("PGDATABASE=postgres", "does not list \"postgres\""),
@@ -29,7 +31,7 @@ fn the_workload_logs_in_with_a_placeholder_to_a_listed_database_alone() {
             assert_has(&workload.sh(&format!("{variable} {who}")).err, saying);
         }
         assert_has(&workload.sh(&format!("{PSQL} replication=database -c IDENTIFY_SYSTEM")).err, "replication");
-        assert!(!server.log().contains("FATAL"), "a refused login reached the server: {}", server.log());
+        assert!(!server.log()[logged..].contains("FATAL"), "a refused login reached the server: {}", server.log());
 
         let unlisted = world.record(json!({ "rule": "databases", "method": "SQL", "path": "/postgres" }));
         assert_has(unlisted["remedy"].as_str().unwrap(), r#"add "postgres" to `databases`"#);
