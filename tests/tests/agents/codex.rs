@@ -201,7 +201,8 @@ fn write_settings(world: &World, project: &str) {
     let settings = format!(
         "approval_policy = 'never'\nsandbox_mode = 'workspace-write'\n[projects.'{project}']\ntrust_level = 'trusted'\n"
     );
-    world.write("home/.codex/config.toml", settings);
+    // Codex makes and removes /tmp/.git for its sandbox, which would trip another test's Codex at that moment.
+    world.write("home/.codex/config.toml", settings + "[sandbox_workspace_write]\nexclude_slash_tmp = true\n");
     world.write("home/.codex/history.jsonl", "");
 }
 
