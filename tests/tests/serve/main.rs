@@ -2,6 +2,7 @@
 
 mod admin;
 mod airlock;
+mod detach;
 mod proxy;
 mod reload;
 mod router;

@@ -148,6 +148,9 @@ fn each_act_and_each_failed_login_is_recorded_with_its_actor() {
             world.record(fields);
         }
         assert_eq!(world.command("grep").args(["-rl", "made-up-token", "../state"]).finish().out, "");
+        // A failed login has no actor, and is no damaged line for that.
+        let table = world.keyweir(&["audit"]).finish();
+        assert!(table.out.contains("login_failed") && table.err.is_empty(), "{}{}", table.out, table.err);
     });
 }
 
