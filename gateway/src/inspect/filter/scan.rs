@@ -139,6 +139,7 @@ impl<'a> Scanner<'a> {
 /// A checked value as rules see it: a string's text, `""` for null, `"{"`, `"["`, or a number or truth as written.
 pub(crate) fn text_of(value: &str) -> Result<Cow<'_, str>, Refusal> {
     Ok(match value.as_bytes() {
+        // These texts are mostly short keys, for which a loop with no branch is quicker than a search.
         [b'"', inner @ .., b'"'] if inner.iter().fold(true, |plain, byte| plain & (*byte != b'\\')) => {
             value[1..value.len() - 1].into()
         }
