@@ -17,10 +17,21 @@ use nix::{
     unistd::Pid,
 };
 
-use crate::{Background, Done, Finish, World, isolation::MAPPED_ROOT, until};
+use crate::{Background, Done, Finish, OTHER_KEY, World, isolation::MAPPED_ROOT, until};
 
 /// The made-up password of each user that [`Postgres::create_database`] makes.
 pub const PASSWORD: &str = "madeUpDatabasePassword0123456789";
+/// A provider for the server of [`Postgres::start_for_agent`]. More of its keys may follow.
+pub const DB: &str = "[providers.db]
+hosts = ['db.test:5432']
+mode = 'postgres'
+user = 'agent'
+secret = 'env:OTHER_KEY'
+env = ['PGPASSWORD']
+databases = ['app']
+set_env = { PGHOST = 'db.test', PGUSER = 'anyone', PGDATABASE = 'app' }
+";
+
 const NOBODY: u32 = 65534;
 /// A small server that starts quickly. Without `fsync` a commit still survives a kill, though not a power cut.
 const SETTINGS: &str = "listen_addresses = '*'
@@ -43,6 +54,20 @@ impl<'a> Postgres<'a> {
         let mut postgres = Self::new(world, 5432);
         postgres.restart();
         postgres
+    }
+
+    /// A server at `db.test` that takes only TLS, with these settings. The user `agent` owns the database `app`.
+    pub fn start_for_agent(world: &'a World, settings: &[(&str, &str)]) -> Self {
+        let mut server = Self::new(world, 5432);
+        let (certificate, key) = world.origin.certificate_pem(&["db.test"]);
+        server.require_tls(&certificate, &key);
+        for (name, value) in settings {
+            server.set(name, value);
+        }
+        server.restart();
+        server.create_user("agent", OTHER_KEY);
+        server.sql("postgres", "create database app owner agent strategy file_copy");
+        server
     }
 
     /// A server that has not started yet. Change its settings, and then call [`Self::restart`].

@@ -21,12 +21,7 @@ const LOADS: [(&str, &str, &str); 3] = [
 
 pub fn sql(bench: &Bench) {
     let world = &bench.world;
-    let mut server = Postgres::new(world, 5432);
-    let (certificate, key) = world.origin.certificate_pem(&["db.test"]);
-    server.require_tls(&certificate, &key);
-    server.restart();
-    server.create_user("agent", OTHER_KEY);
-    server.sql("postgres", "create database app owner agent");
+    let server = Postgres::start_for_agent(world, &[]);
     let items = "set role agent; create table items (id int primary key, name text); \
                  insert into items select n, repeat('x', 100) from generate_series(1, 10000) n";
     server.sql("app", items);

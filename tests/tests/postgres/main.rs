@@ -5,31 +5,18 @@ mod logins;
 mod operating;
 mod statements;
 
-use keyweir_tests::{Done, OTHER_KEY, World, postgres::Postgres};
+use keyweir_tests::{
+    Done, World,
+    postgres::{DB, Postgres},
+};
 use serde_json::{Value, json};
 
-/// More keys of the provider may follow.
-const DB: &str = "[providers.db]
-hosts = ['db.test:5432']
-mode = 'postgres'
-user = 'agent'
-secret = 'env:OTHER_KEY'
-env = ['PGPASSWORD']
-databases = ['app']
-set_env = { PGHOST = 'db.test', PGUSER = 'anyone', PGDATABASE = 'app' }
-";
 const SELECT_ONLY: &str = "statements = ['select']\n";
 const PSQL: &str = "psql -XAtq -v VERBOSITY=verbose";
 
 /// A server that takes only TLS. The user `agent` owns the database `app`, with a table `t` of three rows.
 fn start(world: &World) -> Postgres<'_> {
-    let mut server = Postgres::new(world, 5432);
-    let (certificate, key) = world.origin.certificate_pem(&["db.test"]);
-    server.require_tls(&certificate, &key);
-    server.set("log_statement", "all");
-    server.restart();
-    server.create_user("agent", OTHER_KEY);
-    server.sql("postgres", "create database app owner agent strategy file_copy");
+    let server = Postgres::start_for_agent(world, &[("log_statement", "all")]);
     server.sql(
         "app",
         "set role agent;

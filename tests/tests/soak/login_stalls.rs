@@ -1,7 +1,7 @@
 //! Real clients of PostgreSQL and SSH read nothing, or send what nobody reads. Memory stays under a cap.
 
 use keyweir_tests::{
-    postgres::Postgres,
+    postgres::{DB, Postgres},
     sshd::{BOX, Sshd, have_sshd},
     *,
 };
@@ -9,19 +9,9 @@ use serde_json::json;
 
 use crate::gateway::{MEMORY_CAP, MIB, peak, report};
 
-const RULES: &str = "commands = ['true', 'head *', 'sleep *']
-    [providers.db]
-    hosts = ['db.test:5432']
-    mode = 'postgres'
-    user = 'agent'
-    secret = 'env:OTHER_KEY'
-    env = ['PGPASSWORD']
-    databases = ['app']
-    statements = ['select', 'insert']
-    set_env = { PGHOST = 'db.test', PGUSER = 'agent', PGDATABASE = 'app' }
-    [limits]
-    body = '8MiB'
-    bodies_per_session = '32MiB'";
+const COMMANDS: &str = "commands = ['true', 'head *', 'sleep *']\n";
+const STATEMENTS: &str = "statements = ['select', 'insert']\n";
+const LIMITS: &str = "[limits]\nbody = '8MiB'\nbodies_per_session = '32MiB'\n";
 /// The server takes in a row of this table only after the clients have given up.
 const SLOW_TABLE: &str = "set role agent;
     create table slow (line text);
@@ -59,10 +49,11 @@ fn stalls_in_sql_and_ssh_stay_under_a_memory_cap() {
         return;
     }
     isolated(|world| {
-        let server = start_postgres(world);
+        let server = Postgres::start_for_agent(world, &[]);
+        server.sql("app", SLOW_TABLE);
         let mut sshd = Sshd::start(world);
         sshd.restart(&format!("MaxStartups {}", 2 * STALLS));
-        world.configure(&format!("{BOX}{RULES}"));
+        world.configure(&format!("{BOX}{COMMANDS}{DB}{STATEMENTS}{LIMITS}"));
         world.write("home/unfinished.py", UNFINISHED);
         let mut workload = world.workload();
         workload.sh(PROBE).ok();
@@ -82,15 +73,4 @@ fn stalls_in_sql_and_ssh_stay_under_a_memory_cap() {
             until("a statement and a command", || (workload.sh(PROBE).code == 0).then_some(()));
         }
     });
-}
-
-fn start_postgres(world: &World) -> Postgres<'_> {
-    let mut server = Postgres::new(world, 5432);
-    let (certificate, key) = world.origin.certificate_pem(&["db.test"]);
-    server.require_tls(&certificate, &key);
-    server.restart();
-    server.create_user("agent", OTHER_KEY);
-    server.sql("postgres", "create database app owner agent");
-    server.sql("app", SLOW_TABLE);
-    server
 }
