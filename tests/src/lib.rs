@@ -1,6 +1,7 @@
 //! What the end-to-end tests share: a world with no way out, stand-ins for remote services, and the real binary.
 
 pub mod cluster;
+pub mod feed;
 pub mod fleet;
 pub mod git_server;
 pub mod identity_provider;

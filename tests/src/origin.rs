@@ -7,7 +7,7 @@ use std::{collections::HashMap, convert::Infallible, io, pin::Pin, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Response, Version};
-use http_body_util::{BodyExt, Full, channel, combinators::BoxBody};
+use http_body_util::{BodyExt, Full, combinators::BoxBody};
 use hyper::{body::Incoming, service::service_fn, upgrade::Upgraded};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
@@ -27,10 +27,10 @@ use tokio_tungstenite::{
     tungstenite::{handshake::derive_accept_key, protocol::Role},
 };
 
+use crate::feed::{Feed, streamed};
+
 pub type Socket = WebSocketStream<TokioIo<Upgraded>>;
 pub type Reply = Response<BoxBody<Bytes, io::Error>>;
-/// Sends a streamed reply's pieces; dropping it ends the reply.
-pub type Feed = channel::Sender<Bytes, io::Error>;
 type Handler = Arc<dyn Fn(Request<Incoming>) -> Pin<Box<dyn Future<Output = Reply> + Send>> + Send + Sync>;
 
 pub struct Origin {
@@ -207,8 +207,8 @@ pub fn json_reply(status: u16, body: &Value) -> Reply {
 
 /// A reply whose body is sent through the [`Feed`].
 pub fn stream(headers: &[(&str, &str)]) -> (Feed, Reply) {
-    let (feed, body) = channel::Channel::new(4);
-    (feed, head(200, headers).body(body.boxed()).unwrap())
+    let (feed, body) = streamed();
+    (feed, head(200, headers).body(body).unwrap())
 }
 
 /// Agrees to a request for a WebSocket. `serve` gets the socket.

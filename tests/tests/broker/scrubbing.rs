@@ -12,7 +12,8 @@ use futures_util::{SinkExt, StreamExt};
 use http::HeaderMap;
 use hyper_util::rt::TokioIo;
 use keyweir_tests::{
-    origin::{Feed, reply, stream},
+    feed::Feed,
+    origin::{reply, stream},
     *,
 };
 use parking_lot::Mutex;

@@ -4,13 +4,14 @@ use std::{fs::File, io, net::IpAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response, Version};
-use http_body_util::{BodyExt, Full, channel::Channel, combinators::BoxBody};
+use http_body_util::{BodyExt, Full, combinators::BoxBody};
 use hyper::{
     body::Incoming,
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use keyweir_tests::{Shell, World, origin::Feed};
+pub use keyweir_tests::feed::streamed;
+use keyweir_tests::{Shell, World};
 use nix::sched::{CloneFlags, setns};
 use parking_lot::Mutex;
 use rustls::{
@@ -207,11 +208,6 @@ impl Answer {
 
 pub fn whole(body: impl Into<Bytes>) -> Body {
     Full::new(body.into()).map_err(|never| match never {}).boxed()
-}
-
-pub fn streamed() -> (Feed, Body) {
-    let (feed, body) = Channel::new(4);
-    (feed, body.boxed())
 }
 
 /// The next `length` bytes of a body, in however many pieces they come.

@@ -10,7 +10,8 @@ use http::{HeaderMap, Version};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use keyweir_tests::{
-    origin::{Feed, reply, stream},
+    feed::Feed,
+    origin::{reply, stream},
     *,
 };
 use serde_json::json;

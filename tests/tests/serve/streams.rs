@@ -13,7 +13,7 @@ use std::{
     thread,
 };
 
-use keyweir_tests::{origin::Feed, *};
+use keyweir_tests::{feed::Feed, *};
 
 use crate::ways::Workload;
 
@@ -32,7 +32,7 @@ impl Download {
         let (sender, feeds) = mpsc::channel();
         world.origin.route("/stream", move |_| {
             let (mut feed, reply) = origin::stream(&[]);
-            feed.try_send(hyper::body::Frame::data("hello\n".into())).unwrap();
+            feed.try_send_data("hello\n".into()).unwrap();
             sender.send(feed).unwrap();
             async { reply }
         });

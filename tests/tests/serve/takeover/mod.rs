@@ -11,7 +11,7 @@ mod traffic;
 
 use std::{process::Command, sync::mpsc};
 
-use keyweir_tests::{origin::Feed, *};
+use keyweir_tests::{feed::Feed, *};
 
 /// A short drain shows that a takeover does not go by it.
 const PROXY: &str = "[limits]\ndrain = '1s'\nhandshake = '60s'\n[listen]\nproxy = '127.0.0.10:3128'\n";
@@ -51,5 +51,5 @@ fn streams(world: &World) -> mpsc::Receiver<Feed> {
 }
 
 fn say(feed: &mut Feed, text: &'static str) {
-    feed.try_send(hyper::body::Frame::data(text.into())).unwrap();
+    feed.try_send_data(text.into()).unwrap();
 }
