@@ -4,6 +4,7 @@ pub mod advice;
 mod block;
 pub mod decode;
 pub mod filter;
+pub mod framing;
 pub mod headers;
 pub mod leaks;
 pub mod model;

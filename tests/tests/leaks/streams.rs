@@ -15,7 +15,8 @@ impl Arrivals {
         let (sender, receiver) = unbounded_channel();
         world.origin.route_raw("*", move |request| {
             let (sender, mut body) = (sender.clone(), request.into_body());
-            async move {
+            // The server drops a handler whose stream is reset, so a task of its own reads the body.
+            let reading = tokio::spawn(async move {
                 let is_whole = loop {
                     match body.frame().await {
                         Some(Ok(frame)) => {
@@ -28,6 +29,9 @@ impl Arrivals {
                     }
                 };
                 sender.send(Err(is_whole)).unwrap();
+            });
+            async move {
+                let _ = reading.await;
                 reply(200, &[], "")
             }
         });
@@ -54,6 +58,11 @@ impl Arrivals {
     }
 }
 
+/// One gRPC message. The flags are 1 if it is compressed.
+fn framed(flags: u8, message: &[u8]) -> Vec<u8> {
+    [&[flags][..], &(message.len() as u32).to_be_bytes(), message].concat()
+}
+
 #[test]
 fn no_byte_of_a_value_leaves_in_a_stream_wherever_it_is_cut() {
     isolated(|world| {
@@ -71,8 +80,8 @@ fn no_byte_of_a_value_leaves_in_a_stream_wherever_it_is_cut() {
                 assert_eq!(arrivals.rest().await, (String::new(), false));
             }
             world.record(json!({ "event": "response", "outcome": "refused", "reason": "secret_in_request" }));
-            assert_eq!(details(world, "deny"), ["the body holds the value of `PAYMENTS_KEY`"; 3]);
         });
+        assert_eq!(details(world, "deny"), ["the body holds the value of `PAYMENTS_KEY`"; 3]);
     });
 }
 
@@ -122,8 +131,6 @@ fn trailers_are_searched_and_come_after_all_of_the_body() {
 fn a_grpc_message_leaves_as_soon_as_it_is_whole_and_is_searched_decoded() {
     isolated(|world| {
         let mut arrivals = Arrivals::at(world);
-        let framed =
-            |flags: u8, message: &[u8]| [&[flags][..], &(message.len() as u32).to_be_bytes(), message].concat();
         session(world, &leaks(world, ""), async |workload| {
             let (mut client, (mut feed, body)) = (workload.client("site.test", H2).await, streamed());
             let send = async {
@@ -139,6 +146,30 @@ fn a_grpc_message_leaves_as_soon_as_it_is_whole_and_is_searched_decoded() {
 
             let bomb = framed(1, &zstd::encode_all(&vec![0; 17 << 20][..], 3).unwrap());
             assert_eq!(client.send("POST /service/Talk", &headers, bomb).await.verdict(), "413 too_large");
+        });
+    });
+}
+
+#[test]
+fn a_grpc_message_is_searched_in_the_same_way_whether_its_body_streams_or_is_held() {
+    isolated(|world| {
+        let zstd = |text: &str| zstd::encode_all(BASE64_STANDARD.encode(text).repeat(50).as_bytes(), 19).unwrap();
+        let named = flate2::GzBuilder::new().filename(VALUE).write(Vec::new(), Default::default()).finish().unwrap();
+        let held = "[providers.held]\nhosts = ['held.test']\nask = ['* /**']\n[limits]\napproval = '50ms'";
+        session(world, &leaks(world, held), async |workload| {
+            for (host, verdict_if_clean) in [("site.test", "200"), ("held.test", "403 not_approved")] {
+                for (encoding, packed, verdict) in [
+                    ("zstd", zstd("harmless"), verdict_if_clean),
+                    ("zstd", zstd(VALUE), REFUSED),
+                    ("gzip", named.clone(), REFUSED),
+                    ("snappy", zstd("harmless"), "400 unreadable_body"),
+                ] {
+                    let headers = [("content-type", "application/grpc"), ("grpc-encoding", encoding)];
+                    let body = [framed(0, b"word"), framed(1, &packed)].concat();
+                    let answer = workload.client(host, H2).await.send("POST /service/Talk", &headers, body).await;
+                    assert_eq!(answer.verdict(), verdict, "{host} {encoding}");
+                }
+            }
         });
     });
 }

@@ -8,7 +8,10 @@ use std::borrow::Cow;
 use bytes::Bytes;
 
 use super::Search;
-use crate::inspect::decode::{Decoder, Step};
+use crate::inspect::{
+    decode::{Decoder, Step},
+    framing,
+};
 
 const MASK: &str = "[secret]";
 /// A short text is masked in the smallest parts between these that still hold the secret, so that the rest of a path or
@@ -16,6 +19,10 @@ const MASK: &str = "[secret]";
 const DELIMITERS: [char; 3] = [' ', '/', '.'];
 /// The most that a compressed body is decoded to, to see whether it may be shown.
 const MAX_DECODED: usize = 64 << 20;
+/// What the start of a decoder counts for, so that a body of countless tiny messages takes no longer than a large one.
+const DECODER_COST: usize = 1 << 10;
+/// The ways in which a gRPC or Connect message may be compressed.
+const MESSAGE_ENCODINGS: [&str; 4] = ["gzip", "deflate", "zstd", "br"];
 
 impl Search {
     pub fn mask_text<'a>(&self, text: &'a str) -> Cow<'a, str> {
@@ -34,7 +41,7 @@ impl Search {
     ///
     /// A body that `is_cut` may end within a secret, so its last stretch is masked too.
     pub fn mask_body(&self, body: &[u8], encoding: &str, is_cut: bool) -> Option<Vec<u8>> {
-        let is_packed_secret = self.is_in_decoded(body, encoding);
+        let is_packed_secret = self.is_in_packed(body, encoding);
         let open = if is_cut { self.open_tail(body) } else { 0 };
         let holds_secret = is_packed_secret || self.find(body).is_some();
         if !holds_secret && open == 0 {
@@ -50,6 +57,12 @@ impl Search {
             }
         }
         Some(masked)
+    }
+
+    /// How many bytes [`Self::mask_body`] may have to search. What is compressed may be of any size.
+    pub fn size_of_masking(body: &[u8], encoding: &str) -> usize {
+        let is_packed = !encoding.is_empty() || framing::messages(body).any(|message| message.is_compressed);
+        if is_packed { usize::MAX } else { Self::size_of_work(body) }
     }
 
     fn mask_between(&self, text: &str, delimiters: &[char]) -> String {
@@ -71,15 +84,29 @@ impl Search {
         self.alphabet[usize::from(byte)] || !byte.is_ascii()
     }
 
-    /// Whether a compressed body holds a secret, as far as it can be decoded. One that is too large is taken to.
-    fn is_in_decoded(&self, body: &[u8], encoding: &str) -> bool {
+    /// Whether a compressed body or one of its compressed messages holds a secret. Too much to decode is taken to.
+    ///
+    /// What is shown has been parted from most of its headers. So any body is read as messages, in each encoding.
+    fn is_in_packed(&self, body: &[u8], encodings: &str) -> bool {
+        let mut size = 0;
+        let mut holds_secret = |packed: &[u8], encoding: &str| self.is_in_decoded(packed, encoding, &mut size);
+        if encodings.split(',').any(|encoding| holds_secret(body, encoding)) {
+            return true;
+        }
+        let mut compressed = framing::messages(body).filter(|message| message.is_compressed);
+        compressed.any(|message| MESSAGE_ENCODINGS.iter().any(|encoding| holds_secret(message.content, encoding)))
+    }
+
+    /// Searches as much as can be decoded. `size` counts that, over all of a body.
+    fn is_in_decoded(&self, packed: &[u8], encoding: &str, size: &mut usize) -> bool {
         let Ok(mut decoder) = Decoder::new(encoding.trim().to_ascii_lowercase().as_bytes()) else { return false };
-        let (mut input, mut window, mut size) = (Some(Bytes::copy_from_slice(body)), Vec::new(), 0);
-        while size <= MAX_DECODED {
+        let (mut input, mut window) = (Some(Bytes::copy_from_slice(packed)), Vec::new());
+        *size += DECODER_COST;
+        while *size <= MAX_DECODED {
             match decoder.step() {
                 Ok(Step::NeedsInput) => decoder.give(input.take()),
                 Ok(Step::Data(piece)) => {
-                    size += piece.len();
+                    *size += piece.len();
                     window.drain(..window.len() - self.open_tail(&window));
                     window.extend_from_slice(&piece);
                     if self.find(&window).is_some() {

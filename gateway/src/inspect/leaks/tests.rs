@@ -222,6 +222,22 @@ fn masking_leaves_the_rest_readable() {
 }
 
 #[test]
+fn a_compressed_body_or_message_with_a_secret_is_masked_whole() {
+    let search = search_for(&VALUES[..2]);
+    for (text, is_masked) in [("b7Kp2mQ9 ", true), ("harmless ", false)] {
+        let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::best());
+        std::io::Write::write_all(&mut encoder, text.repeat(50).as_bytes()).unwrap();
+        let packed = encoder.finish().unwrap();
+        let messages = [b"\0\0\0\0\x02hi\x01", &(packed.len() as u32).to_be_bytes()[..], &packed].concat();
+        for (body, encoding) in [(&packed, "deflate"), (&packed, "identity, deflate"), (&messages, "")] {
+            let masked = search.mask_body(body, encoding, false);
+            assert_eq!(masked.is_some(), is_masked, "{text} {encoding}");
+            assert!(masked.is_none_or(|masked| masked.starts_with(b"[secret]*") && masked.ends_with(b"**")));
+        }
+    }
+}
+
+#[test]
 fn a_stream_of_lines_is_not_held_up() {
     let mut stream = StreamSearch::new(search_for(&VALUES[..2]).into());
     for line in ["ping\n", "{\"a\":1}\r\n", "two words "] {

@@ -60,7 +60,7 @@ async fn content_to_show(context: Context<'_>, call: &mut impl Call) -> Result<C
     let mut content = call.hold_content(context).await?;
     if let Some(search) = context.workload().and_then(|(session, active)| session.leak_search(active, None)) {
         content.content_type = content.content_type.map(|kind| search.mask_text(&kind).into());
-        let size = if content.encoding.is_empty() { Search::size_of_work(&content.body) } else { usize::MAX };
+        let size = Search::size_of_masking(&content.body, &content.encoding);
         if let Some(masked) = context.work_on(size, || search.mask_body(&content.body, &content.encoding, false)).await
         {
             content.body = context.body_memory().count(masked.into())?;

@@ -6,17 +6,13 @@
 use std::{borrow::Cow, io, sync::Arc};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, header::CONTENT_TYPE};
+use http::HeaderMap;
 use keyweir_broker::scrub::Scrubber;
 
-use crate::inspect::decode::{Decoder, MAX_MESSAGE, Step};
-
-static ENCODING_HEADERS: [HeaderName; 2] =
-    [HeaderName::from_static("grpc-encoding"), HeaderName::from_static("connect-content-encoding")];
-const FRAMED_TYPES: [&str; 3] = ["application/grpc", "application/grpc-web", "application/connect"];
-/// Each message starts with a byte of flags and four of length.
-const PREFIX: usize = 5;
-const COMPRESSED: u8 = 1;
+use crate::inspect::{
+    decode::{Decoder, MAX_MESSAGE, Step},
+    framing::{self, COMPRESSED, ENCODING_HEADERS, PREFIX},
+};
 
 pub(super) struct Messages {
     scrubber: Arc<Scrubber>,
@@ -31,9 +27,7 @@ pub(super) struct Messages {
 impl Messages {
     /// `None` if the body is not made of messages; an error if they are compressed in a way that cannot be read.
     pub fn for_headers(headers: &HeaderMap, scrubber: &Arc<Scrubber>) -> io::Result<Option<Self>> {
-        let kind = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
-        let kind = kind.split(['+', ';']).next().unwrap_or_default().trim();
-        let is_framed = FRAMED_TYPES.iter().any(|framed| framed.eq_ignore_ascii_case(kind));
+        let is_framed = framing::is_framed(headers);
         let announced = ENCODING_HEADERS.iter().flat_map(|name| headers.get_all(name));
         let mut announced = announced.filter(|name| *name != "identity");
         let encoding = announced.next().map(|name| name.as_bytes().to_ascii_lowercase());

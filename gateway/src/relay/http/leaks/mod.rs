@@ -1,6 +1,7 @@
 //! `[leaks]` for an HTTP request: its headers, and its body, which is either held and searched whole or searched as it
 //! streams.
 
+mod messages;
 mod upload;
 
 use std::sync::Arc;
@@ -9,13 +10,20 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, header::CONTENT_ENCODING};
 use keyweir_config::{refusal::Refusal, schema::LeakAction};
 
+use self::messages::MessageSearch;
 pub(super) use self::upload::screen;
 use super::HttpCall;
 use crate::{
-    inspect::{decode, headers::tokens, leaks::Search},
+    inspect::{
+        decode, framing,
+        headers::tokens,
+        leaks::{Leak, Search},
+    },
     relay::path::{Context, LeakWatch, Report},
 };
 
+/// How a refusal names the place of a secret.
+const BODY: &str = "the body";
 /// A body that states a length of up to this is held, so that the origin hears nothing of a request that is refused.
 const MAX_HELD_SIZE: u64 = 1 << 20;
 /// Codings that leave the content readable. S3's clients name their framing as one.
@@ -67,21 +75,38 @@ async fn find_in_body(
     headers: &HeaderMap,
     body: &Bytes,
 ) -> Result<Option<Refusal>, Refusal> {
-    let is_compressed = is_compressed(headers) && !body.is_empty();
-    let find = || {
-        // The bytes as they are sent come first: the header of a gzip file holds a name and a comment.
-        let mut leak = search.find(body);
-        if leak.is_none() && is_compressed {
-            match decode::whole(headers, body, context.body_memory(), context.buffer_memory()) {
-                Ok(decoded) => leak = decoded.and_then(|decoded| search.find(&decoded)),
-                Err(_) if context.leak_action() == LeakAction::Warn => {}
-                Err(refusal) => return Err(unsearchable(refusal)),
-            }
-        }
-        Ok(leak.map(|leak| leak.refusal("the body")))
+    let is_packed = !body.is_empty() && (is_compressed(headers) || framing::is_framed(headers));
+    // The bytes as they are sent come first: the header of a gzip file holds a name and a comment.
+    let find = || match search.find(body) {
+        None if is_packed => find_unpacked(context, search, headers, body),
+        leak => Ok(leak),
     };
-    // A compressed body may be of any size.
-    context.work_on(if is_compressed { usize::MAX } else { Search::size_of_work(body) }, find).await
+    // What is compressed may be of any size.
+    match context.work_on(if is_packed { usize::MAX } else { Search::size_of_work(body) }, find).await {
+        Err(_) if context.leak_action() == LeakAction::Warn => Ok(None),
+        found => Ok(found?.map(|leak| leak.refusal(BODY))),
+    }
+}
+
+/// Searches a body without its `Content-Encoding`, and then each of its messages without its own compression.
+fn find_unpacked(
+    context: Context<'_>,
+    search: &Search,
+    headers: &HeaderMap,
+    body: &Bytes,
+) -> Result<Option<Leak>, Refusal> {
+    let decoded = match is_compressed(headers) {
+        true => decode::whole(headers, body, context.body_memory(), context.buffer_memory()).map_err(unsearchable)?,
+        false => None,
+    };
+    let leak = decoded.as_ref().and_then(|decoded| search.find(decoded));
+    if leak.is_some() || !framing::is_framed(headers) {
+        return Ok(leak);
+    }
+    let mut message_search = MessageSearch::new(headers);
+    framing::messages(decoded.as_ref().unwrap_or(body))
+        .find_map(|message| message_search.find(search, &message, context.buffer_memory()).transpose())
+        .transpose()
 }
 
 fn unsearchable(mut refusal: Refusal) -> Refusal {
