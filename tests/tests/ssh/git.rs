@@ -58,6 +58,20 @@ fn fetches_and_pushes_over_ssh_obey_read_write_and_push() {
 }
 
 #[test]
+fn what_comes_with_a_pushs_commands_is_searched_for_secrets() {
+    isolated(|world| {
+        let value = "made-up-9f8e7d6c5b4a39281706";
+        world.write("secrets.env", format!("PAYMENTS_KEY={value}\n"));
+        let _sshd = start_forge(world, "[leaks]\nfiles = ['secrets.env']");
+        let command = format!("{} {} refs/heads/agent/a\n", "0".repeat(40), "1".repeat(40));
+        world.write("home/push", format!("{:04x}{command}0000 {value}\n", command.len() + 4));
+        world.sh("ssh box.test git-receive-pack team/app.git <push");
+        world.record(json!({ "event": "request", "decision": "deny", "reason": "secret_in_request" }));
+        assert_eq!(world.audit(json!({ "path": "/push", "decision": "allow" })), [] as [Value; 0]);
+    });
+}
+
+#[test]
 fn a_push_over_ssh_obeys_narrow_and_ask_and_warn_opens_nothing() {
     isolated(|world| {
         let sshd = start_forge(world, "ask = ['SSH /push']");

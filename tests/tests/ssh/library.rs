@@ -62,6 +62,31 @@ fn a_command_gets_all_its_input_though_its_client_closes_at_once() {
 }
 
 #[test]
+fn input_that_comes_before_its_command_reaches_it_or_is_refused() {
+    isolated(|world| {
+        let _sshd = start(world, "commands = ['wc -c']");
+        let _gateway = world.serve();
+        world.runtime.block_on(async {
+            let client = log_in(world).await;
+            for (length, expected) in [(0, "0\n"), (100_000, "100000\n"), (600_000, "at most 512 KiB of input")] {
+                let mut channel = client.channel_open_session().await.unwrap();
+                channel.data(&vec![b'a'; length][..]).await.unwrap();
+                channel.eof().await.unwrap();
+                channel.exec(false, "wc -c").await.unwrap();
+                let mut output = Vec::new();
+                while let Some(message) = channel.wait().await {
+                    if let ChannelMsg::Data { data } | ChannelMsg::ExtendedData { data, .. } = message {
+                        output.extend(data);
+                    }
+                }
+                assert_has(&String::from_utf8(output).unwrap(), expected);
+            }
+        });
+        world.record(json!({ "event": "response", "reason": "too_large" }));
+    });
+}
+
+#[test]
 fn a_second_command_on_a_channel_is_dropped_and_extended_data_ends_the_connection() {
     isolated(|world| {
         let _sshd = start(world, "commands = ['cat']");

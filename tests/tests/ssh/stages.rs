@@ -1,5 +1,7 @@
 //! What a command shares with an HTTP request: approvals, `--warn`, `narrow`, rates, reloads and revocation.
 
+use std::io::Write;
+
 use super::*;
 
 #[test]
@@ -100,6 +102,28 @@ fn a_secret_leaves_neither_in_a_command_nor_in_its_input() {
         assert_eq!(sshd.sh(&format!("grep -rl {value} . || true")), "");
         assert_eq!(world.audit(json!({ "event": "request", "reason": "secret_in_request" })).len(), 4);
         assert!(!json!(world.audit(json!({}))).to_string().contains(value));
+    });
+}
+
+#[test]
+fn an_open_channel_is_searched_for_a_secret_that_is_listed_later() {
+    isolated(|world| {
+        let (value, rules) = ("made-up-9f8e7d6c5b4a39281706", "commands = ['tee out']\n");
+        let sshd = start(world, rules);
+        let _gateway = world.serve();
+        host(world, "keyweir session create task");
+        let mut client = world.keyweir(&["run", "--attach", "task", "--", "ssh", "box.test", "tee out"]).background();
+        let mut input = client.child.stdin.take().unwrap();
+        writeln!(input, "early").unwrap();
+        until("the first line", || (sshd.sh("cat out || true") == "early\n").then_some(()));
+
+        world.write("secrets.env", format!("PAYMENTS_KEY={value}\n"));
+        world.configure(&format!("{BOX}{rules}[leaks]\nfiles = ['secrets.env']"));
+        host(world, "keyweir reload");
+        writeln!(input, "{value}").unwrap();
+        drop(input);
+        assert!(client.wait() == 126 && client.log().contains("PAYMENTS_KEY"), "{}", client.log());
+        assert_eq!(sshd.sh("cat out"), "early\n");
     });
 }
 

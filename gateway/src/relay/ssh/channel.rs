@@ -1,6 +1,6 @@
 //! The two channels of one command or forward, and the copying between them.
 
-use std::{borrow::Cow, sync::atomic::Ordering::Relaxed};
+use std::{borrow::Cow, collections::VecDeque, sync::atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -26,7 +26,11 @@ pub(super) const QUEUE_SLOTS: usize = 1024;
 pub(super) const STDERR: u32 = 1;
 
 /// What one side has sent on a channel.
-pub(super) struct Inbox(ChannelReadHalf);
+pub(super) struct Inbox {
+    unread: ChannelReadHalf,
+    /// Messages that were read too early. They come first.
+    returned: VecDeque<ChannelMsg>,
+}
 
 pub(super) struct WorkloadChannel {
     pub inbox: Inbox,
@@ -56,9 +60,21 @@ pub(super) fn reserve(session: &Session) -> Result<MemoryReservation, Refusal> {
 }
 
 impl Inbox {
+    fn new(unread: ChannelReadHalf) -> Self {
+        Self { unread, returned: VecDeque::new() }
+    }
+
     /// `None` once the channel or its connection is closed.
     pub async fn next(&mut self) -> Option<ChannelMsg> {
-        self.0.wait().await.filter(|message| !matches!(message, ChannelMsg::Close))
+        match self.returned.pop_front() {
+            Some(message) => Some(message),
+            None => self.unread.wait().await.filter(|message| !matches!(message, ChannelMsg::Close)),
+        }
+    }
+
+    /// Has a message read again, before any that is unread.
+    pub fn put_back(&mut self, message: ChannelMsg) {
+        self.returned.push_back(message);
     }
 
     /// The next data, past any other message. `None` at the end of the input.
@@ -76,21 +92,21 @@ impl Inbox {
 /// Frees what is unread, which russh would keep until the connection ends.
 impl Drop for Inbox {
     fn drop(&mut self) {
-        while let Some(Some(_)) = self.0.wait().now_or_never() {}
+        while let Some(Some(_)) = self.unread.wait().now_or_never() {}
     }
 }
 
 impl WorkloadChannel {
     pub fn new(channel: Channel<server::Msg>, closed: CancellationToken, memory: MemoryReservation) -> Self {
         let (inbox, outbox) = channel.split();
-        Self { inbox: Inbox(inbox), outbox, _closes_on_drop: closed.clone().drop_guard(), closed, _memory: memory }
+        Self { inbox: Inbox::new(inbox), outbox, _closes_on_drop: closed.clone().drop_guard(), closed, _memory: memory }
     }
 }
 
 impl From<Channel<client::Msg>> for OriginChannel {
     fn from(channel: Channel<client::Msg>) -> Self {
         let (inbox, outbox) = channel.split();
-        Self { inbox: Inbox(inbox), outbox }
+        Self { inbox: Inbox::new(inbox), outbox }
     }
 }
 
@@ -145,7 +161,7 @@ pub(super) async fn download(
     let mut exit = None;
     loop {
         let lost = || Reason::UpstreamConnect.refuse("the connection to the server was lost");
-        match from.0.wait().await.ok_or_else(lost)? {
+        match from.unread.wait().await.ok_or_else(lost)? {
             ChannelMsg::Data { data } => {
                 exchange.bytes_down += data.len() as u64;
                 let _ = to.data_bytes(scrubbed(data)).await;

@@ -1,10 +1,10 @@
 //! A session channel, which carries one command, shell or subsystem.
 
-use keyweir_config::refusal::Refusal;
+use keyweir_config::refusal::{Reason, Refusal};
 use russh::{ChannelMsg, Error, Pty};
 
 use super::{
-    channel::{self, Exit, Inbox, OriginChannel, STDERR, WorkloadChannel},
+    channel::{self, Exit, Inbox, OriginChannel, STDERR, WORKLOAD_WINDOW, WorkloadChannel},
     connection::{Connection, Refused, Started},
     leaks::InputSearch,
     push,
@@ -31,6 +31,10 @@ const MAX_TERMINAL_NAME_LENGTH: usize = 32;
 struct Setup {
     terminal: Option<Terminal>,
     git_version: Option<String>,
+    /// sshd lets a client send nothing before its command. The gateway's window is open from the start.
+    input: Vec<u8>,
+    has_too_much_input: bool,
+    has_input_ended: bool,
 }
 
 struct Terminal {
@@ -75,7 +79,7 @@ pub(super) async fn serve(connection: &Connection, mut workload: WorkloadChannel
 
 /// Returns how the command has ended, if it ran to its end and the origin has said so. By then it is on record.
 async fn run(connection: &Connection, workload: &mut WorkloadChannel) -> Result<Option<Exit>, Refused> {
-    let Some((request, setup)) = read_request(connection, &mut workload.inbox).await else { return Ok(None) };
+    let Some((request, mut setup)) = read_request(connection, &mut workload.inbox).await else { return Ok(None) };
     // A client may close the channel straight after its last input, and still means the command to run.
     let closed = workload.closed.clone();
     let (started, mut exchange) = tokio::select! {
@@ -83,6 +87,7 @@ async fn run(connection: &Connection, workload: &mut WorkloadChannel) -> Result<
         () = channel::abandoned(&closed) => return Ok(None),
     };
     let refused = |refusal| Refused { refusal, id: started.id.clone() };
+    setup.return_input(&mut workload.inbox).inspect_err(|refusal| exchange.cut(refusal)).map_err(refused)?;
 
     let opened = connection.in_time(started.origin.handle.channel_open_session()).await;
     let mut origin = OriginChannel::from(opened.inspect_err(|refusal| exchange.cut(refusal)).map_err(refused)?);
@@ -120,10 +125,36 @@ async fn read_request(connection: &Connection, inbox: &mut Inbox) -> Option<(Req
             {
                 setup.git_version = Some(variable_value);
             }
+            ChannelMsg::Data { data } => setup.keep_input(&data),
+            ChannelMsg::Eof => setup.has_input_ended = true,
             ChannelMsg::AgentForward { .. } => record("agent").await,
             ChannelMsg::RequestX11 { .. } => record("X11").await,
             _ => {}
         }
+    }
+}
+
+impl Setup {
+    fn keep_input(&mut self, data: &[u8]) {
+        self.has_too_much_input |= self.input.len() + data.len() > WORKLOAD_WINDOW as usize;
+        if !self.has_too_much_input {
+            self.input.extend_from_slice(data);
+        }
+    }
+
+    /// Has the input that came before the command read as if it had come after it.
+    fn return_input(&mut self, inbox: &mut Inbox) -> Result<(), Refusal> {
+        if self.has_too_much_input {
+            let limit = WORKLOAD_WINDOW >> 10;
+            return Err(Reason::TooLarge.refuse(format!("at most {limit} KiB of input may come before the command")));
+        }
+        if !self.input.is_empty() {
+            inbox.put_back(ChannelMsg::Data { data: std::mem::take(&mut self.input).into() });
+        }
+        if self.has_input_ended {
+            inbox.put_back(ChannelMsg::Eof);
+        }
+        Ok(())
     }
 }
 
@@ -146,14 +177,14 @@ async fn relay(
     let progress = exchange.progress.clone();
     let mut push_exchange = None;
     let upload = async {
+        let mut search = InputSearch::new(connection, started);
         if started.call.verdict.is_push {
-            match push::admit(connection, started, &mut workload.inbox, &origin.outbox).await {
+            match push::admit(connection, started, &mut workload.inbox, &mut search, &origin.outbox).await {
                 Ok(admitted) => push_exchange = admitted,
                 Err(rejected) => return End::PushRejected(rejected),
             }
         }
         let progress = push_exchange.as_ref().map_or(&progress, |exchange| &exchange.progress);
-        let search = InputSearch::new(connection, started);
         let uploaded = channel::upload(&mut workload.inbox, &origin.outbox, search, progress).await;
         uploaded.map_or_else(End::Cut, |()| End::WorkloadClosed)
     };

@@ -9,38 +9,48 @@ use super::connection::{Connection, Started};
 use crate::{
     inspect::leaks::Search,
     relay::path::{Call, Context, LeakWatch, Report},
-    session::Session,
 };
 
 /// How much of the earlier input is searched again with each packet.
 const OVERLAP: usize = 2 << 10;
 
 pub(super) struct InputSearch<'a> {
-    session: &'a Session,
-    /// `None` while `[leaks]` is off, and once a channel has had its one warning.
-    watch: Option<LeakWatch>,
+    connection: &'a Connection,
+    /// Describes the command, for the record of a secret.
+    report: Report,
+    /// Under `action = "warn"`, a channel gets one warning.
+    has_warned: bool,
     recent: Vec<u8>,
 }
 
 impl<'a> InputSearch<'a> {
     pub fn new(connection: &'a Connection, started: &Started) -> Self {
-        let (session, active) = (&connection.session, connection.session.gateway.active());
         let mut report = Report::unrecorded(&started.call.line());
         report.target = Some(connection.target.clone());
         report.provider = Some(started.permit.provider().clone());
-        Self { session, watch: LeakWatch::new(Context::of_session(session, &active), &report), recent: Vec::new() }
+        Self { connection, report, has_warned: false, recent: Vec::new() }
     }
 
+    /// Searches a packet under the configuration of this moment, since a channel may be open for hours.
+    ///
     /// After an error, neither this packet nor a later one may leave.
     pub async fn check(&mut self, packet: &[u8]) -> Result<(), Refusal> {
-        let Some(watch) = &mut self.watch else { return Ok(()) };
+        let session = &self.connection.session;
+        if !session.gateway.has_leaks() {
+            return Ok(());
+        }
+        let active = session.gateway.active();
+        active.refresh_leaks().await;
+        let watch = LeakWatch::new(Context::of_session(session, &active), &self.report);
+        let Some(mut watch) = watch.filter(|watch| !(self.has_warned && watch.only_warns())) else { return Ok(()) };
+
         self.recent.drain(..self.recent.len().saturating_sub(OVERLAP));
         self.recent.extend_from_slice(packet);
         let (search, text) = (watch.search(), &self.recent);
-        let found = self.session.work_on(Search::size_of_work(text), || search.find(text)).await;
-        if let Some(leak) = found {
+        if let Some(leak) = session.work_on(Search::size_of_work(text), || search.find(text)).await {
             watch.found(leak.refusal("the input of the SSH channel"))?;
-            self.watch = None;
+            self.has_warned = true;
+            self.recent.clear();
         }
         Ok(())
     }

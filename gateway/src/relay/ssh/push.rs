@@ -8,6 +8,7 @@ use russh::{ChannelWriteHalf, client};
 use super::{
     channel::{Exit, Inbox, WorkloadChannel},
     connection::{Connection, Refused, Started},
+    leaks::InputSearch,
 };
 use crate::{
     inspect::protocol::git::Push,
@@ -30,6 +31,7 @@ pub(super) async fn admit(
     connection: &Connection,
     started: &Started,
     workload: &mut Inbox,
+    search: &mut InputSearch<'_>,
     origin: &ChannelWriteHalf<client::Msg>,
 ) -> Result<Option<Exchange>, Rejected> {
     let session = &connection.session;
@@ -56,7 +58,11 @@ pub(super) async fn admit(
         while workload.next().await.is_some() {}
         return Ok(None);
     }
-    let mut call = started.call.for_push(push.clone(), &sent[..push.commands_length()]);
+    let (commands, start_of_pack) = sent.split_at(push.commands_length());
+    if let Err(refusal) = search.check(start_of_pack).await {
+        return Err(Rejected { refused: Refused { refusal, id: started.id.clone() }, push });
+    }
+    let mut call = started.call.for_push(push.clone(), commands);
     let (cleared, _) = connection.admit(&mut call).await.map_err(|refused| Rejected { refused, push })?;
     cleared.exchange.progress.bytes.store(sent.len() as u64, Relaxed);
     let _ = origin.data_bytes(sent).await;
