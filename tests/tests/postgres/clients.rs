@@ -79,10 +79,21 @@ fn odd_and_malformed_postgres_messages_get_an_error_and_a_record() {
         let server = start(world);
         let limits = "[limits]\nbody = '1MiB'\napproval = '50ms'";
         world.configure(&format!("{DB}{SELECT_ONLY}ask_statements = ['delete']\n{limits}"));
+        world.write("home/wire.py", include_str!("wire.py"));
         python(world, include_str!("by_hand.py"));
         assert_eq!(rows(&server), "1 2 3");
         let count = |reason| refusals(world).iter().filter(|record| record["reason"] == reason).count();
         assert_eq!([count("unreadable_body"), count("too_large"), count("not_approved")], [7, 1, 3]);
+    });
+}
+
+#[test]
+fn a_statement_that_waits_for_a_person_holds_back_no_answer_that_was_asked_for() {
+    isolated(|world| {
+        let _server = start(world);
+        world.configure(&format!("{DB}{SELECT_ONLY}ask_statements = ['delete']"));
+        world.write("home/wire.py", include_str!("wire.py"));
+        python(world, include_str!("flushing.py"));
     });
 }
 

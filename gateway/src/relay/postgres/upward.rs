@@ -122,7 +122,11 @@ impl<'a> Upward<'a> {
             // The server ignores these outside a COPY too, as after one that has failed.
             Message::CopyData | Message::CopyEnd | Message::Terminate => Ok(()),
             _ if self.is_skipping() => Ok(()),
-            Message::Flush => self.write(&whole).await,
+            Message::Flush => {
+                // The client may wait for the answers so far, while its next statement waits for a person.
+                self.write(&whole).await?;
+                self.flush().await
+            }
             Message::Describe => self.send(&whole, Pending::new(Sent::Step)).await,
             Message::Close(name) => {
                 self.send(&whole, Pending::changing(Sent::Step, Some(NameChange::Forget(name)))).await
