@@ -61,7 +61,8 @@ impl Predecessors {
         let chains = block_in_place(|| retired_chains(state)).context("cannot list the state directory")?;
         let connect = async |chain: u64| {
             let link = if replaced == Some(chain) {
-                Link::open(registry, chain).await.context("cannot read the running gateway's sessions")?
+                let link = Link::open(registry, chain).await.context("cannot read the running gateway's sessions")?;
+                link.inspect(Link::warn_of_unknown_sessions)
             } else {
                 timeout(ANSWER_TIMEOUT, Link::open(registry, chain)).await.ok().and_then(Result::ok).flatten()
             };
@@ -130,6 +131,19 @@ impl Link {
             Self { registry: registry.clone(), stream, sessions: HashMap::new(), config: Weak::new(), approvals };
         link.read_report().await?;
         Ok(Some(link))
+    }
+
+    /// A successor whose `[store] url` leads to another database would otherwise end every session without a word.
+    fn warn_of_unknown_sessions(&self) {
+        let is_unknown = |id: &&SessionId| self.registry.find_with_account(&id.name, &id.account).is_none();
+        let unknown = Vec::from_iter(self.sessions.keys().filter(is_unknown).map(|id| &id.name));
+        if let Some(first) = unknown.iter().min().filter(|_| self.registry.gateway.store.fleet().is_some()) {
+            tracing::warn!(
+                "the database lacks {} of the running gateway's sessions, such as `{first}`, and their connections \
+                 are cut. If they should go on, take over again with the earlier `[store] url`",
+                unknown.len()
+            );
+        }
     }
 
     async fn keep_updating(

@@ -54,7 +54,7 @@ fn gateways_that_race_make_one_session_and_record_one_expiry() {
     isolated(|world| {
         let _database = database(world);
         let nodes = fleet::<3>(world, OPEN_SITE);
-        let request = json!({ "name": "task", "ttl": "3s", "labels": { "ticket": "42" } });
+        let request = json!({ "name": "task", "ttl": "6s", "labels": { "ticket": "42" } });
         let mut answers = std::thread::scope(|scope| {
             let asking = nodes.each_ref().map(|node| scope.spawn(|| node.api("POST /v1/sessions", request.clone())));
             asking.map(|thread| thread.join().unwrap())
@@ -157,5 +157,30 @@ fn a_retired_process_of_a_takeover_still_obeys_the_fleet() {
         assert_eq!(two.revoke("revoked"), 204);
         assert_eq!(verdict_of(under_way), "000");
         assert_eq!(one.create(json!({ "name": "later" }))["gateway"], staying["gateway"]);
+    });
+}
+
+#[test]
+fn a_takeover_onto_another_database_warns_and_can_be_undone() {
+    isolated(|world| {
+        let database = database(world);
+        let [one] = fleet(world, OPEN_SITE);
+        let session = one.create(json!({ "name": "task" }));
+        let take_over = |url: String| {
+            world.write("url", url);
+            let successor = one.configured(&["serve", "--takeover"]).background();
+            until("the takeover", || successor.log().contains("ready; sessions").then_some(()));
+            successor
+        };
+        let first_url = std::fs::read_to_string(world.path("url")).unwrap();
+
+        let mistaken = take_over(database.create_database("other"));
+        assert_has(&mistaken.log(), "the database lacks 1 of the running gateway's sessions, such as `task`");
+        assert_eq!(verdict(&mut one.curl(&session, "http://site.test/")), "407 unknown_session");
+
+        let corrected = take_over(first_url.clone());
+        assert_eq!(verdict(&mut one.curl(&session, SITE)), "200");
+        let unchanged = take_over(first_url);
+        assert!(!(corrected.log() + &unchanged.log()).contains("the database lacks"));
     });
 }
