@@ -50,6 +50,12 @@ struct ProxyConnection {
     owner: SetOnce<(Arc<Session>, OwnedSemaphorePermit)>,
 }
 
+/// A refusal, and the id of its record.
+struct RecordedRefusal {
+    refusal: Refusal,
+    id: String,
+}
+
 /// `waiting` is dropped once the connection has a session.
 pub async fn serve(
     gateway: Arc<Gateway>,
@@ -88,7 +94,7 @@ impl ProxyConnection {
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Reply {
         let session = match self.identify(request.headers()).await {
             Ok(session) => session,
-            Err(refusal) => return whole(refusal_reply(&refusal, &self.gateway.audit.new_id(), None)),
+            Err(RecordedRefusal { refusal, id }) => return whole(refusal_reply(&refusal, &id, None)),
         };
         if request.method() != Method::CONNECT {
             return relay::http::answer(session, self.client.clone(), request).await;
@@ -140,7 +146,7 @@ impl ProxyConnection {
         }
     }
 
-    async fn identify(&self, headers: &HeaderMap) -> Result<Arc<Session>, Refusal> {
+    async fn identify(&self, headers: &HeaderMap) -> Result<Arc<Session>, RecordedRefusal> {
         let (registry, strangers) = match &self.identification {
             Identification::BySocket(session) => return Ok(session.clone()),
             Identification::ByLogin { registry, strangers } => (registry, strangers),
@@ -159,19 +165,16 @@ impl ProxyConnection {
                 Reason::StoreUnavailable.refuse("this login is not known here, and the database is not available")
             }
         };
-        strangers.note(Repeated::Connection { reason: refusal.reason.as_str(), to: (None, None), source: self.source });
-        Err(refusal)
+        let event = Repeated::Connection { reason: refusal.reason.as_str(), to: (None, None), source: self.source };
+        Err(RecordedRefusal { refusal, id: strangers.note_with_id(event) })
     }
 
-    fn claim(&self, session: &Arc<Session>) -> Result<(), Refusal> {
+    fn claim(&self, session: &Arc<Session>) -> Result<(), RecordedRefusal> {
         if self.owner.get().is_none() {
             let slot = session.connections.clone().try_acquire_owned().map_err(|_| {
-                session.repeats.note(Repeated::Connection {
-                    reason: "too_many_connections",
-                    to: (None, None),
-                    source: None,
-                });
-                Reason::RateLimited.refuse("the session has too many connections (`[limits] connections_per_session`)")
+                let event = Repeated::Connection { reason: "too_many_connections", to: (None, None), source: None };
+                let why = "the session has too many connections (`[limits] connections_per_session`)";
+                RecordedRefusal { refusal: Reason::RateLimited.refuse(why), id: session.repeats.note_with_id(event) }
             })?;
             let _ = self.owner.set((session.clone(), slot));
         }

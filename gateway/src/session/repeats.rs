@@ -23,8 +23,8 @@ const MAX_KINDS: usize = 512;
 pub struct Repeats {
     audit: Arc<Audit>,
     session: Option<Arc<SessionTag>>,
-    /// The events of the present window, and how often each has repeated.
-    counts: Mutex<HashMap<Repeated, u64>>,
+    /// The events of the present window.
+    counts: Mutex<HashMap<Repeated, Tally>>,
     /// When the current period of `[limits] refusal_records` began, and the refusals in it.
     refusals: Mutex<(Instant, u32)>,
 }
@@ -53,6 +53,13 @@ pub enum Repeated {
     },
 }
 
+/// One kind of event in one window.
+struct Tally {
+    repeats: u64,
+    /// The id that its refusals and its records share, where the sender gets a reply.
+    id: Option<String>,
+}
+
 /// An address and a port, as far as they are known.
 type Destination = (Option<IpAddr>, Option<u16>);
 
@@ -78,6 +85,17 @@ impl Repeats {
 
     /// Records the first event of its kind in this window, and counts the others.
     pub fn note(self: &Arc<Self>, event: Repeated) {
+        self.count(event, None);
+    }
+
+    /// The same for an event whose sender gets a refusal. Returns the id under which its record can be found.
+    pub fn note_with_id(self: &Arc<Self>, event: Repeated) -> String {
+        let fresh = self.audit.new_id();
+        self.count(event, Some(&fresh)).unwrap_or(fresh)
+    }
+
+    /// Returns the id of the event's kind, which is `id` if this is the first of them.
+    fn count(self: &Arc<Self>, event: Repeated, id: Option<&str>) -> Option<String> {
         let mut counts = self.counts.lock();
         if counts.is_empty() {
             let repeats = self.clone();
@@ -87,19 +105,22 @@ impl Repeats {
             });
         }
         let event = if counts.len() < MAX_KINDS || counts.contains_key(&event) { event } else { event.anonymous() };
-        counts.entry(event).and_modify(|count| *count += 1).or_insert_with_key(|event| {
-            self.write(event, 1);
-            0
+        let tally = counts.entry(event).and_modify(|tally| tally.repeats += 1).or_insert_with_key(|event| {
+            self.write(event, 1, id);
+            Tally { repeats: 0, id: id.map(Into::into) }
         });
+        tally.id.clone()
     }
 
     /// Ends the window, and records the counts.
     pub fn flush(&self) {
         let counts = std::mem::take(&mut *self.counts.lock());
-        counts.iter().filter(|(_, count)| **count > 0).for_each(|(event, count)| self.write(event, *count));
+        for (event, tally) in counts.iter().filter(|(_, tally)| tally.repeats > 0) {
+            self.write(event, tally.repeats, tally.id.as_deref());
+        }
     }
 
-    fn write(&self, event: &Repeated, count: u64) {
+    fn write(&self, event: &Repeated, count: u64, id: Option<&str>) {
         let session = self.session.as_deref();
         match *event {
             Repeated::Dns { ref name, ref kind } => {
@@ -119,6 +140,7 @@ impl Repeats {
                     reason,
                     address,
                     port,
+                    id,
                     source,
                     count,
                     ..Default::default()

@@ -69,6 +69,8 @@ fn a_wrong_login_is_refused_and_audited() {
             for line in ["CONNECT site.test:443", "GET http://site.test/"] {
                 let head = Client::new().ask(line, wrong);
                 assert!(head.starts_with("HTTP/1.1 407") && head.contains("proxy-authenticate: Basic"), "{head}");
+                let id = head.lines().find_map(|line| line.strip_prefix("x-keyweir-id: ")).unwrap();
+                world.record(json!({ "reason": "unknown_session", "id": id }));
             }
         }
         assert_eq!(world.origin.connections(), 0);
@@ -78,6 +80,18 @@ fn a_wrong_login_is_refused_and_audited() {
         for (login, status) in [(&*one, "200"), ("", "407"), (&two, "407"), (&one, "200")] {
             assert_eq!(&client.ask("HEAD http://site.test/", login)[9..12], status, "a connection has one session");
         }
+    });
+}
+
+#[test]
+fn a_session_with_no_way_in_is_told_of_the_missing_proxy() {
+    isolated(|world| {
+        world.configure(OPEN_SITE);
+        let _gateway = world.serve();
+        let created = host(world, "keyweir session create task");
+        assert_has(&created, "the gateway has no `[listen] proxy`; use `keyweir run --attach task`");
+        host(world, "keyweir run --attach task -- curl -sf https://site.test/");
+        assert!(!host(world, "keyweir session create other --socket other.sock").contains("--attach"));
     });
 }
 

@@ -20,6 +20,8 @@ use crate::{
     session::kit::shell_exports,
 };
 
+const PROXY_LOGIN: &str = "proxy login";
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a session
@@ -144,7 +146,7 @@ fn show(details: &Details) -> std::io::Result<()> {
         ("expires", if_live(expiry(session))),
         ("ended", ending(session)),
         ("ca file", if_live(details.ca_file.display().to_string())),
-        ("proxy", details.proxy_url.clone()),
+        ("proxy", details.proxy_url.clone().or_else(|| if_live(without_proxy(session)?))),
         ("spent", spending(session)),
         ("variables", if_live(format!("keyweir session env {}", session.name))),
     ];
@@ -152,6 +154,13 @@ fn show(details: &Details) -> std::io::Result<()> {
         .into_iter()
         .filter_map(|(name, value)| Some((name, value?)))
         .try_for_each(|(name, value)| print(format_args!("{name:10} {}", plain(&value))))
+}
+
+/// What to do with a session that has no way in of its own, on a gateway that has no proxy.
+fn without_proxy(session: &Summary) -> Option<String> {
+    let name = &session.name;
+    let advice = format!("none, since the gateway has no `[listen] proxy`; use `keyweir run --attach {name}`");
+    (way_in(session) == PROXY_LOGIN).then_some(advice)
 }
 
 fn labels(session: &Summary) -> String {
@@ -185,6 +194,6 @@ fn way_in(session: &Summary) -> String {
             options.addresses().fold("router".into(), |text, address| format!("{text} {address}"))
         }
         options if options.labels.contains_key(NAMESPACE_LABEL) => "pod".into(),
-        _ => "proxy login".into(),
+        _ => PROXY_LOGIN.into(),
     }
 }
