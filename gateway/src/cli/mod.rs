@@ -16,6 +16,7 @@ mod generate;
 mod leaks;
 mod learn;
 mod listing;
+mod log;
 mod login;
 mod node;
 mod output;
@@ -44,8 +45,6 @@ use clap::{Args, Parser, Subcommand};
 use keyweir_config::{Config, LoadRequest, values::Name};
 use keyweir_firewall::{privileges, sandbox};
 use tokio::runtime::Runtime;
-use tracing::Level;
-use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::{inspect::advice, kubernetes::node::plugin, session::approvals::Answer, terminal};
 
@@ -225,7 +224,7 @@ fn dispatch(Cli { state_dir, command }: Cli) -> anyhow::Result<u8> {
     }
     privileges::forbid_dumps().context("cannot guard this process's memory")?;
     let is_service = matches!(command, Command::Serve(_) | Command::Airlock(_) | Command::Node(_));
-    start_log(if is_service { Level::INFO } else { Level::WARN })?;
+    log::start(is_service)?;
     let state = StateDirectory(state_dir.filter(|path| !path.as_os_str().is_empty()));
     let _sharing = match &command {
         Command::Agent(_) | Command::Run(_) | Command::Docker(_) => Some(terminal::Sharing::start()),
@@ -270,15 +269,6 @@ fn dispatch(Cli { state_dir, command }: Cli) -> anyhow::Result<u8> {
         Command::Doctor => doctor::examine(state.path()),
         Command::SandboxInit { .. } => Ok(0),
     }
-}
-
-/// Libraries' own logs stay off at every level: they print headers and bodies.
-fn start_log(usual: Level) -> anyhow::Result<()> {
-    let level = env::var("KEYWEIR_LOG").map_or(Ok(usual), |level| level.parse());
-    let only_ours = Targets::new().with_target("keyweir", level.context("KEYWEIR_LOG")?);
-    let lines =
-        tracing_subscriber::fmt::layer().with_writer(|| terminal::Stderr).with_target(false).log_internal_errors(false);
-    Ok(tracing_subscriber::registry().with(lines.with_filter(only_ours)).try_init()?)
 }
 
 fn runtime() -> anyhow::Result<Runtime> {

@@ -17,6 +17,8 @@ use parking_lot::Mutex;
 
 use self::printer::print;
 
+/// Marks the log's line for a [`Notice`], which shows wherever warnings do, but is none.
+pub const NOTICE_TARGET: &str = "keyweir::notice";
 /// Past this many, the oldest held lines are dropped.
 const MAX_HELD_LINES: usize = 200;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -71,7 +73,7 @@ impl Notice {
         let mut state = STATE.lock();
         if !state.is_screen_in_use() {
             drop(state);
-            tracing::warn!("{text}");
+            tracing::warn!(target: NOTICE_TARGET, "{text}");
             return Self { held_line: None };
         }
         let line = format!("keyweir: {text}\n").into_bytes();

@@ -25,7 +25,10 @@ fn a_request_waits_and_goes_once_or_for_the_session_or_not_at_all() {
         let run = run_with(world, &[], &script).background();
         waiting(world, 1);
         assert_holds(&world.keyweir(&["approvals"]).finish().ok(), &["POST https://billing.test/v1/payments  "]);
-        assert!(world.origin.connections() == 0 && run.log().contains("keyweir approve "), "{}", run.log());
+        assert_eq!(world.origin.connections(), 0);
+        let find_notice = || run.log().lines().find(|line| line.contains("keyweir approve ")).map(String::from);
+        let notice = until("the notice", find_notice);
+        assert!(notice.starts_with("keyweir: ") && !notice.contains("warning"), "{notice}");
         let first = answer(world, &["approve"]);
         answer(world, &["deny"]);
         answer(world, &["approve", "--session"]);
