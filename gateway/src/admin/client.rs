@@ -33,6 +33,11 @@ pub fn socket_path(state: &Path) -> PathBuf {
     state.join("admin.sock")
 }
 
+/// Whether a `keyweir serve` listens in the directory. A killed one leaves its socket behind.
+pub fn has_gateway(state: &Path) -> bool {
+    std::os::unix::net::UnixStream::connect(socket_path(state)).is_ok()
+}
+
 pub async fn call<T: DeserializeOwned>(
     socket: &Path,
     method: Method,

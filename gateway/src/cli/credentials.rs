@@ -1,6 +1,6 @@
 //! `keyweir credentials`.
 
-use std::path::Path;
+use std::{env, path::Path};
 
 use clap::Args;
 use http::Method;
@@ -9,9 +9,10 @@ use keyweir_broker::Health;
 use super::{
     Rules,
     output::{print, table},
+    project::{self, TrustStore},
 };
 use crate::{
-    admin::client::{call, socket_path},
+    admin::client::{call, has_gateway, socket_path},
     session::ActiveConfig,
 };
 
@@ -23,7 +24,7 @@ pub struct Options {
     json: bool,
 }
 
-/// With no configuration named, it asks the running `serve`.
+/// With no configuration named, it asks the running `serve`. If there is none, it takes the project's trusted file.
 pub async fn show(options: Options, state: &Path) -> anyhow::Result<u8> {
     let is_narrowed = options.rules.profile.is_some() || !options.rules.providers.is_empty();
     let all: Vec<Health> = if is_narrowed {
@@ -34,7 +35,7 @@ pub async fn show(options: Options, state: &Path) -> anyhow::Result<u8> {
             all.push(credential.health().await);
         }
         all
-    } else if options.rules.config.is_none() {
+    } else if options.rules.config.is_none() && (has_gateway(state) || !is_in_trusted_project(state)) {
         let asked = call(&socket_path(state), Method::GET, "/v1/credentials", None).await;
         asked.map_err(|error| error.context("name a configuration with `-c` or a provider with `-p`"))?
     } else {
@@ -48,4 +49,8 @@ pub async fn show(options: Options, state: &Path) -> anyhow::Result<u8> {
         table(["PROVIDER", "SOURCE", "STATUS", "DETAIL"], all.into_iter().map(row))?;
     }
     Ok(unwell.into())
+}
+
+fn is_in_trusted_project(state: &Path) -> bool {
+    env::current_dir().is_ok_and(|here| project::nearest_trusted_file(&here, &TrustStore::new(state)).is_some())
 }

@@ -5,7 +5,7 @@ use std::{env, ffi::OsString, net::Ipv4Addr, path::Path, sync::Arc, time::Durati
 use anyhow::Context;
 use clap::Args;
 use keyweir_broker::random_bytes;
-use keyweir_config::{Config, schema::SessionOptions, values::Name};
+use keyweir_config::{Config, policy::Profile, schema::SessionOptions, values::Name};
 use keyweir_firewall::{
     privileges,
     sandbox::{Ending, Plan, Sandbox},
@@ -161,6 +161,9 @@ pub(super) async fn begin(options: &Options, mut config: Config, state: &Path) -
         let name = &provider.name;
         tell(format_args!("warning: under `--warn`, what `{name}` does not list still runs under its real login"));
     }
+    if !options.quiet {
+        tell_of_providers_left_out(&config, &profile);
+    }
     // The user has just named these providers, and means to use them.
     let needs_secrets = options.rules.config.is_none() && !config.request.providers.is_empty();
     let gateway = Gateway::open(config, state).await?;
@@ -214,6 +217,19 @@ pub(super) async fn begin(options: &Options, mut config: Config, state: &Path) -
             Ok(session)
         }
         Err(error) => gateway.close().await.and(Err(error)),
+    }
+}
+
+/// The project's file is not on the command line, so it is easy to miss that `-p` replaces its choice of providers.
+fn tell_of_providers_left_out(config: &Config, profile: &Profile) {
+    if config.project.is_none() || profile.name.is_some() {
+        return;
+    }
+    let is_in_file = |name: &&str| config.is_written(&["providers", name]);
+    let is_left_out = |name: &&str| profile.providers.iter().all(|provider| provider.name.as_str() != *name);
+    let names = Vec::from_iter(config.providers.keys().map(Name::as_str).filter(is_in_file).filter(is_left_out));
+    if !names.is_empty() {
+        tell(format_args!("`-p` leaves out the project's other providers; to keep them, add -p {}", names.join(",")));
     }
 }
 

@@ -39,6 +39,36 @@ fn a_projects_file_is_found_from_below_and_used_only_while_it_is_trusted() {
 }
 
 #[test]
+fn the_providers_that_a_flag_leaves_out_are_named_with_a_flag_that_keeps_them() {
+    isolated(|world| {
+        world.write(FILE, [OPEN_SITE, BILLING, UPSTREAM].concat());
+        below(world, &["trust"]).ok();
+        let fetch = |flags: &[&str]| {
+            below(world, &[&["run"], flags, &["--", "sh", "-c", &status("https://site.test/")]].concat())
+        };
+        let narrowed = fetch(&["-p", "anthropic"]);
+        assert_holds(&narrowed.err, &["`-p` leaves out the project's other providers", "add -p billing,site\n"]);
+        assert_eq!(narrowed.ok(), "403host_not_allowed\n");
+        for flags in [&["-p", "anthropic", "-p", "billing,site"][..], &[]] {
+            let whole = fetch(flags);
+            assert!(whole.out == "200\n" && !whole.err.contains("leaves out"), "{whole:?}");
+        }
+    });
+}
+
+#[test]
+fn the_credentials_of_a_trusted_file_are_checked_where_no_gateway_runs() {
+    isolated(|world| {
+        world.write(FILE, BILLING);
+        assert_holds(&below(world, &["credentials"]).err, &["no gateway answers"]);
+        below(world, &["trust"]).ok();
+        // A killed gateway leaves its socket.
+        drop(std::os::unix::net::UnixListener::bind(world.path("state/admin.sock")).unwrap());
+        assert_holds(&below(world, &["credentials"]).ok(), &["billing", "env:OTHER_KEY"]);
+    });
+}
+
+#[test]
 fn an_untrusted_file_has_no_effect_and_flags_work_beside_it() {
     isolated(|world| {
         let greedy = "[providers.anthropic]\nsecret = 'exec:touch ran'\n[run]\nreport = 'report.json'\n";

@@ -15,7 +15,7 @@ use keyweir_broker::files::write_durably;
 use super::{keys::KeyOptions, offline};
 use crate::{
     admin::{
-        client,
+        client::{self, has_gateway},
         state::{BACKUP_ROUTE, BackupAnswer},
     },
     cli::{
@@ -85,7 +85,7 @@ fn check_destination(file: &Path, force: bool) -> anyhow::Result<()> {
 
 /// A running gateway has the key at hand. One of an older release has no such route, and is not needed.
 fn make(options: &Options, state: &Path) -> anyhow::Result<Backup> {
-    if !offline::has_gateway(state) {
+    if !has_gateway(state) {
         return make_here(options, state);
     }
     ask_gateway(state).or_else(|refusal| {

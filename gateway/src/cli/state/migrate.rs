@@ -11,7 +11,7 @@ use super::{
     offline,
 };
 use crate::{
-    admin::access::oidc::Logins,
+    admin::{access::oidc::Logins, client::has_gateway},
     cli::{
         output::{plain, print, tell},
         runtime,
@@ -44,7 +44,7 @@ pub fn run(options: &Options, state: &Path) -> anyhow::Result<()> {
     let fleet_key = keys.configured()?.context(no_fleet)?;
     let old_key = keys.fetch(keys::source("--old-key", options.old_key.as_deref())?).context("the old key")?;
     ensure!(
-        !offline::has_gateway(state),
+        !has_gateway(state),
         "a gateway is running in {}, and would go on changing what is moved, so nothing was changed. Stop it first",
         state.display()
     );

@@ -1,10 +1,6 @@
 //! Working on a state directory without a gateway's help.
 
-use std::{
-    fs,
-    os::unix::{fs::MetadataExt, net::UnixStream},
-    path::Path,
-};
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::{Context, ensure};
 use keyweir_broker::StateKey;
@@ -13,16 +9,10 @@ use nix::unistd::getuid;
 
 use super::keys::Keys;
 use crate::{
-    admin::client::socket_path,
     audit::{Audit, Layout, cursor::Cursor, read_public_key},
     cli::runtime,
     store::{self, DirectoryLock, StoreError, database_files, key_file},
 };
-
-/// Whether a `keyweir serve` listens in the directory.
-pub fn has_gateway(state: &Path) -> bool {
-    UnixStream::connect(socket_path(state)).is_ok()
-}
 
 /// Who runs this command, named as the admin API names a caller on its socket.
 pub fn actor() -> String {

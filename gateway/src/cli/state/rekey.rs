@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     admin::{
-        client,
+        client::{self, has_gateway},
         state::{REKEY_ROUTE, RekeyAnswer},
     },
     cli::{
@@ -49,7 +49,7 @@ struct Sources {
 
 pub fn run(options: &Options, state: &Path) -> anyhow::Result<()> {
     let mut keys = options.keys.load()?;
-    let answer = if offline::has_gateway(state) {
+    let answer = if has_gateway(state) {
         ensure!(!has_left_for_fleet(state), STOP_THE_FLEET);
         ask_gateway(options, &keys, state)?
     } else {

@@ -15,6 +15,7 @@ use super::{
     offline,
 };
 use crate::{
+    admin::client::has_gateway,
     cli::output::{plain, print},
     maintenance::{
         backup_file::BackupFile,
@@ -52,7 +53,7 @@ pub fn run(options: Options, state: &Path) -> anyhow::Result<()> {
     let unusable = || format!("cannot restore {}, so nothing was changed", options.file.display());
     let file = read(&options.file).with_context(unusable)?;
     ensure!(
-        !offline::has_gateway(state),
+        !has_gateway(state),
         "a gateway is running in {}, and a restore replaces the sessions that it serves, so nothing was changed. Stop \
          the gateway first",
         state.display()
