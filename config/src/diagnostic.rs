@@ -77,7 +77,7 @@ impl Document {
 /// Errors are pasted into chats and kept in logs, and a key may have been typed anywhere: this finds the login of a
 /// URL, and long words that do not read as names or paths.
 fn possible_secrets(line: &str) -> impl Iterator<Item = &str> {
-    let logins = line.split(['"', '\'', ' ']).filter_map(|word| {
+    let logins = line.split(['"', '\'', ' ']).filter(|word| !is_package_version(word)).filter_map(|word| {
         let login = word.rsplit_once('@')?.0;
         Some(login.split_once("://").map_or(login, |(_, login)| login))
             .filter(|login| !login.is_empty() && !login.contains('/'))
@@ -96,6 +96,13 @@ fn possible_secrets(line: &str) -> impl Iterator<Item = &str> {
             || (word.len() >= MIN_KEY_LENGTH && !word.starts_with('/') && kinds(word) == 3)
             || runs.any(|run| run.len() >= MIN_KEY_LENGTH && kinds(run) > 1)
     }))
+}
+
+/// Whether the word is like `left-pad@1.3.0`. What follows a login's `@` is a host's name, or four numbers.
+fn is_package_version(word: &str) -> bool {
+    let Some((_, version)) = word.rsplit_once('@').filter(|_| !word.contains(':')) else { return false };
+    let numbers = Vec::from_iter(version.trim_start_matches(['^', '~', '<', '>', '=']).split('.'));
+    numbers.len() < 4 && numbers.iter().all(|number| number.parse::<u32>().is_ok() || *number == "*")
 }
 
 /// A password can look like any word, so it is known only by what it is given to.

@@ -111,13 +111,11 @@ impl Refusal {
         Self { public_message: Some(message), ..self }
     }
 
-    /// The message for the workload. It names no file, secret store or total that other sessions share.
+    /// The message for the workload. It names no file and no secret store.
     pub fn for_workload(&self) -> Cow<'_, str> {
-        let shared_unit = self.rule.as_deref().and_then(|rule| rule.strip_prefix("shared_budget."));
-        match (self.reason, shared_unit) {
-            (Reason::CredentialUnavailable, _) => without_locations(&self.message).into(),
-            (Reason::AuditUnavailable, _) => "nothing is sent while the gateway cannot keep its records".into(),
-            (_, Some(unit)) => format!("the `shared_budget` of {unit} has no room for this request").into(),
+        match self.reason {
+            Reason::CredentialUnavailable => without_locations(&self.message).into(),
+            Reason::AuditUnavailable => "nothing is sent while the gateway cannot keep its records".into(),
             _ => self.public_message.unwrap_or(&self.message).into(),
         }
     }

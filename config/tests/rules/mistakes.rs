@@ -101,6 +101,14 @@ fn settings_that_could_not_take_effect() {
 }
 
 #[test]
+fn a_package_with_its_version_is_not_taken_for_a_login() {
+    for package in ["left-pad@1.3.0", "left-pad@^2"] {
+        let error = load(format!("{OPEN}packagess = ['{package}']")).unwrap_err();
+        assert!(error.contains(package), "{error}");
+    }
+}
+
+#[test]
 fn a_pasted_key_is_not_repeated() {
     const KEY: &str = "sk-madeUp0123456789abcdefgh";
     for line in [
@@ -116,6 +124,9 @@ fn a_pasted_key_is_not_repeated() {
         format!("{KEY} = 1"),
         "password = 'madeUp'".into(),
         "base_url = 'https://name:madeUp@site.test'".into(),
+        "base_url = 'madeUp@192.0.2.1'".into(),
+        "base_url = 'madeUp@163.test'".into(),
+        "base_url = 'name:madeUp@1.2'".into(),
         "[upstream]\nproxy = 'http://name:madeUp@proxy.test'".into(),
     ] {
         let error = load(format!("{OPEN}{line}")).unwrap_err();

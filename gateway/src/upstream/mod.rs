@@ -109,7 +109,7 @@ impl Upstream {
 
     /// An upgrade needs `http1_only`, which also means a tunnel through any proxy.
     ///
-    /// The future has 15 KB. Made in its caller, it would take that much of the stack of every request.
+    /// It is boxed and never inlined, since its future of 15 KB would otherwise take that much stack in every request.
     #[inline(never)]
     pub fn open<'a>(
         &'a self,

@@ -28,6 +28,7 @@ fn a_launch_that_cannot_start_says_why() {
         };
         failure(&["agent", "claude"], 125, "Claude Code has no login and no key");
         failure(&["agent", "codex"], 125, "or set OPENAI_API_KEY");
+        assert_eq!(laptop.keyweir(&["agent", "codex"]).finish().err.matches("auth.json").count(), 1);
         for prompt in ["Say hello", "hello", "Hi, there"] {
             failure(&["agent", "claude", "-p", prompt], 125, "keyweir agent claude -- -p");
         }

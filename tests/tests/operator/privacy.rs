@@ -44,7 +44,7 @@ fn a_shared_budget_does_not_say_what_others_have_spent() {
         world.configure(&[ANTHROPIC, profile].concat());
         run_with(world, &["--profile", "team"], MESSAGE).finish().ok();
         let refusal = run_with(world, &["--profile", "team"], MESSAGE).finish().ok();
-        assert!(refusal.contains("`shared_budget` of requests") && !refusal.contains("1 of 1"), "{refusal}");
+        assert!(refusal.contains("`shared_budget` has no requests left") && !refusal.contains("1 of 1"), "{refusal}");
     });
 }
 

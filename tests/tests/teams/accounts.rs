@@ -58,7 +58,8 @@ fn cost_is_in_the_record_the_api_and_the_metrics_and_outlives_the_task() {
         let ended = api.get("/v1/sessions/one?ended=true");
         assert_eq!((&ended["labels"]["ticket"], &ended["spent"]["money"]), (&json!("3"), &json!(1.5)));
         assert_eq!((&ended["outcome"], ended.get("proxy_url")), (&json!("revoked"), None));
-        assert_has(&world.keyweir(&["session", "show", "one", "--ended"]).finish().ok(), "1.5000 in money");
+        let shown = world.keyweir(&["session", "show", "one", "--ended"]).finish().ok();
+        assert!(shown.contains(" 1 request, ") && shown.contains("1.5000 in money"), "{shown}");
         assert_has(&world.keyweir(&["session", "list", "--ended", "--label", "ticket=2"]).finish().ok(), "two");
 
         assert!(api.names("/v1/sessions").is_empty());
@@ -133,7 +134,7 @@ fn a_named_budget_spans_profiles_and_renews_with_its_period() {
         let api = Api::local(world);
         let [a, b, c] = ["a", "b", "c"].map(|name| api.create(json!({ "name": name, "profile": name })));
         assert_eq!([a.ask("m"), b.ask("m"), a.ask("m"), b.ask("m"), c.ask("m")], ["200", "200", SPENT, SPENT, "200"]);
-        assert_has(&a.sh(MESSAGE), "the `budgets.team` of money is spent; it renews at 20");
+        assert_has(&a.sh(MESSAGE), "`budgets.team` has no money left; it renews at 20");
         let team = &api.get("/v1/budgets")[0];
         assert_eq!((&team["spent"]["money"], &team["profiles"]), (&json!(2.0), &json!(["a", "b"])));
         assert!(metric_lines(&api).contains(&r#"keyweir_budget_spent{budget="team",unit="money"} 2.0"#.into()));

@@ -233,11 +233,13 @@ fn an_id_token_needs_the_issuers_signature_this_audience_and_time_to_live() {
             format!("{}.{other_signature}", message(json!({}), json!({}))),
             stranger.sign(json!({ "jwk": stranger.jwk() }), json!({})),
             "a.b.c".into(),
+            issuer.token(json!({}))[..40].into(),
         ]);
         for (index, token) in bad.iter().enumerate() {
             assert_eq!(status_with(world, token), 401, "{index}");
         }
         world.record(json!({ "outcome": "login_failed", "actor": null, "detail": "the ID token has expired" }));
+        world.record(json!({ "outcome": "login_failed", "detail": "the ID token is damaged or cut short" }));
         assert_eq!(world.audit(json!({ "outcome": "login_failed" })).len(), bad.len());
     });
 }

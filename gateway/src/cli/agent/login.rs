@@ -1,6 +1,6 @@
 //! Chooses the provider through which an agent reaches its model, and finds the credential for it.
 
-use std::{env, fs, io::ErrorKind};
+use std::{collections::HashSet, env, fs, io::ErrorKind};
 
 use anyhow::{Context, bail};
 use keyweir_config::{
@@ -124,7 +124,9 @@ fn nothing_found(agent: &Agent, tried: &[&Login], files: &UserFiles) -> String {
         Some(file) => files.path(file).display().to_string(),
         None => format!("${}", login.variable.as_deref().unwrap_or_default()),
     };
-    let places = tried.iter().map(place).collect::<Vec<_>>().join(", ");
+    // Two kinds of login may share a file.
+    let mut seen = HashSet::new();
+    let places = tried.iter().map(place).filter(|place| seen.insert(place.clone())).collect::<Vec<_>>().join(", ");
     match tried.first().filter(|_| tried.len() < agent.logins.len()) {
         Some(Login { provider, title, .. }) => {
             let other = agent.logins.iter().find(|login| holds_credential(login, files).unwrap_or(false));

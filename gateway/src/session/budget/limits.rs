@@ -70,18 +70,18 @@ impl Applied {
         let figures = match unit {
             // A shared total would tell one workload what the others have spent.
             _ if self.is_shared => String::new(),
-            Unit::Tokens => format!(": {} of {}", spent.tokens, limit.tokens.unwrap_or_default()),
-            Unit::Requests => format!(": {} of {}", spent.requests, limit.requests.unwrap_or_default()),
-            Unit::Money => format!(": {} of {}", spent.money, limit.money.unwrap_or_default()),
+            Unit::Tokens => format!(": it has spent {} of {}", spent.tokens, limit.tokens.unwrap_or_default()),
+            Unit::Requests => format!(": it has spent {} of {}", spent.requests, limit.requests.unwrap_or_default()),
+            Unit::Money => format!(": it has spent {} of {}", spent.money, limit.money.unwrap_or_default()),
         };
         let renewal = self.renews.map(|time| format!("; it renews at {}", timestamp(time))).unwrap_or_default();
-        let message = format!("the `{setting}` of {} is spent{figures}{renewal}", unit.as_str());
+        let message = format!("`{setting}` has no {} left{figures}{renewal}", unit.as_str());
         Reason::BudgetSpent.refuse(message).by_rule(self.rule(unit))
     }
 
     pub fn held(&self, unit: Unit) -> Refusal {
         let message =
-            format!("requests under way have reserved the rest of the `{}` of {}", self.setting, unit.as_str());
+            format!("requests under way have reserved the {} that `{}` has left", unit.as_str(), self.setting);
         Reason::RateLimited.refuse(message).by_rule(self.rule(unit))
     }
 

@@ -27,6 +27,8 @@ use crate::{session::ActiveConfig, store::Store};
 
 /// Anybody can hand in a code, so only this many are taken to the issuer at one time.
 const MAX_REDEMPTIONS: usize = 4;
+/// How the JSON of a JWT's header starts, in base64.
+const JWT_START: &str = "eyJ";
 
 pub struct Oidc {
     issuer: Arc<Issuer>,
@@ -47,7 +49,10 @@ impl Oidc {
         if Logins::is_token(token) {
             return Some(self.logins.find(settings, token).await);
         }
-        Some(self.verify(active, settings, &IdToken::parse(token)?).await)
+        match IdToken::parse(token) {
+            Some(token) => Some(self.verify(active, settings, &token).await),
+            None => token.starts_with(JWT_START).then(|| Err("the ID token is damaged or cut short".into())),
+        }
     }
 
     /// The URL at which a browser asks the issuer for a code.
