@@ -151,6 +151,8 @@ impl World {
             assert!(gateway.child.try_wait().unwrap().is_none(), "the gateway ended");
             (self.keyweir(&["ready"]).finish().code == 0).then_some(())
         });
+        // The log has a thread of its own. After this line, a test finds in it whatever the start had to say.
+        until("the gateway's log", || gateway.log().contains("ready; sessions").then_some(()));
         gateway
     }
 

@@ -29,7 +29,10 @@ fn a_client_that_leaves_in_an_upload_is_not_taken_for_a_failing_origin() {
             let response = world.record(json!({ "event": "response" }));
             assert_eq!((&response["outcome"], &response["reason"]), (&json!("client_closed"), &Value::Null));
 
-            write(&mut session.tls(HOST, H1).await, half(HOST, "/v1/messages")).await;
+            // A close with the TLS ticket unread would be a reset, which may overtake the request.
+            let mut held = session.tls(HOST, H1).await;
+            write(&mut held, half(HOST, "/v1/messages")).await;
+            tokio::io::AsyncWriteExt::shutdown(&mut held).await.unwrap();
             world.record(json!({ "event": "request", "host": HOST, "reason": "client_closed" }));
         });
         assert_eq!(world.audit(json!({ "reason": "upstream_connect" })), [] as [Value; 0]);

@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use keyweir_tests::{origin::stream, *};
 use serde_json::json;
-use tokio::{io::AsyncWriteExt, time::sleep};
+use tokio::{io::AsyncWriteExt, sync::Semaphore, time::sleep};
 
 use crate::client::*;
 
 #[test]
 fn a_client_that_half_closes_gets_its_whole_reply() {
     isolated(|world| {
+        // The origin answers no request before its client has half closed.
+        static HALF_CLOSED: Semaphore = Semaphore::const_new(0);
         world.origin.route("*", |seen| async move {
+            HALF_CLOSED.acquire().await.unwrap().forget();
             let (head_pause, body_pause) = seen.target[1..].split_once('/').unwrap();
             let [head_pause, body_pause] =
                 [head_pause, body_pause].map(|ms| Duration::from_millis(ms.parse().unwrap()));
@@ -31,6 +34,7 @@ fn a_client_that_half_closes_gets_its_whole_reply() {
                 plain.shutdown().await.unwrap();
                 write(&mut tls, &request).await;
                 tls.shutdown().await.unwrap();
+                HALF_CLOSED.add_permits(2);
                 for reply in [read_rest(&mut plain).await, read_rest(&mut tls).await] {
                     assert!(reply.starts_with("HTTP/1.1 200 OK\r\n") && reply.ends_with("\r\n\r\necho"), "{reply}");
                 }

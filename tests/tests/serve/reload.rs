@@ -47,7 +47,7 @@ fn a_request_that_stalls_over_a_reload_is_judged_again() {
         nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
         let (trace, verdict) = (world.path("trace"), world.path("verdict"));
         let send = format!(
-            "curl -sv -X POST -T - -o /dev/null -w '%{{http_code}}' --http1.1 https://api.anthropic.com/v1/messages <{} 2>{} >{} &",
+            "curl -sv --expect100-timeout 60 -X POST -T - -o /dev/null -w '%{{http_code}}' --http1.1 https://api.anthropic.com/v1/messages <{} 2>{} >{} &",
             pipe.display(),
             trace.display(),
             verdict.display()
@@ -96,7 +96,7 @@ fn a_bad_reload_changes_nothing() {
             ("[limits]\nbodyy = '1MiB'", "bodyy"),
             ("[limits", "keyweir.toml"),
             ("[audit]\nfsync = 'always'", "needs a restart"),
-            ("[export]\nstdout = true", "needs a restart"),
+            ("[export]\nstdout = true", "needs a restart, or `keyweir serve --takeover`"),
             ("[sessions.login]", "already"),
             ("[sessions.second]\nsocket = 'origin-ca.pem'", "not a socket"),
             ("[sessions.second]\nsocket = 'state/admin.sock'", "another program listens"),

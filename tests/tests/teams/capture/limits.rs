@@ -68,7 +68,7 @@ fn a_full_disk_costs_captures_and_no_request() {
         let task = api.create(json!({ "name": "task" }));
         assert_eq!(task.verdict("--data-binary @body https://site.test/"), "200");
         assert_all_in(&show(world, &last_id(world)), &["could not be written", "Got: 200"]);
-        assert_all_in(&gateway.log(), &["captures are being lost"]);
+        until("the warning", || gateway.log().contains("captures are being lost").then_some(()));
         assert_all_in(api.get("/metrics").as_str().unwrap(), &["capture_lost_parts_total 1\n", "held_body_bytes 0\n"]);
         drop(gateway);
         world.command("umount").args(["-l", "../state/captures"]).finish().ok();
