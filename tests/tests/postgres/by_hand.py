@@ -32,7 +32,10 @@ expect(db.ask(run(b"unknown") + SYNC), "26000 Z")
 # A text that other settings would split differently cannot follow a function that may have changed them.
 change = parse(b"", b"select configure('standard_conforming_strings', 'off')") + run(b"")
 expect(db.ask(change + parse(b"", rb"select '\', '; --'") + SYNC), "1 2 D C 42501 Z")
-# Nor can `set_config` be called by its number.
+# JDBC sends a BEGIN ahead of a transaction's first query, and that runs no function.
+begin, like = parse(b"", b"begin") + run(b""), parse(b"", rb"select 'a' like 'a' escape '\'") + run(b"")
+expect(db.ask(begin + like + SYNC + query(b"rollback"), 2), "1 2 C 1 2 D C Z C Z")
+# `set_config` cannot be called by its number.
 expect(db.ask(message(b"F", struct.pack("!IHHH", 2078, 0, 0, 0))), "42501 Z")
 expect(db.ask(message(b"d", b"stray rows") + query(b"select 1")), "T D C Z")
 

@@ -1,7 +1,7 @@
 //! pg_dump, psql's own commands, the Python drivers, and a client that writes its messages by hand.
 
 use keyweir_tests::{World, assert_has, isolated};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{DB, PSQL, SELECT_ONLY, psql, refusals, rows, start};
 
@@ -94,6 +94,21 @@ fn a_statement_that_waits_for_a_person_holds_back_no_answer_that_was_asked_for()
         world.configure(&format!("{DB}{SELECT_ONLY}ask_statements = ['delete']"));
         world.write("home/wire.py", include_str!("wire.py"));
         python(world, include_str!("flushing.py"));
+    });
+}
+
+#[test]
+fn a_write_that_fails_at_its_commit_is_recorded_as_failed() {
+    isolated(|world| {
+        let server = start(world);
+        server.sql("app", "alter table t add unique (n) deferrable initially deferred");
+        world.configure(DB);
+        world.write("home/wire.py", include_str!("wire.py"));
+        python(world, include_str!("committing.py"));
+        let inserts = world.audit(json!({ "event": "request", "statements": ["insert"] }));
+        let status =
+            |insert: &Value| world.record(json!({ "event": "response", "id": insert["id"] }))["status"].clone();
+        assert_eq!(Vec::from_iter(inserts.iter().map(status)), [200, 400]);
     });
 }
 

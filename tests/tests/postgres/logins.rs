@@ -40,6 +40,17 @@ fn the_workload_logs_in_with_a_placeholder_to_a_listed_database_alone() {
 }
 
 #[test]
+fn the_role_may_have_another_name_than_the_login() {
+    isolated(|world| {
+        // The server cuts a name at 63 bytes. A pooler gives other names too.
+        let (server, role) = (start(world), "r".repeat(63));
+        server.sql("app", &format!("alter role agent rename to {role}"));
+        world.configure(&DB.replace("user = 'agent'", &format!("user = '{role}.project'")));
+        assert_eq!(psql(world, "discard all; select session_user;").ok(), format!("{role}\n"));
+    });
+}
+
+#[test]
 fn a_mistake_in_a_databases_provider_is_named() {
     isolated(|world| {
         for (provider, saying) in [

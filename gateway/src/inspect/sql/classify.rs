@@ -61,6 +61,10 @@ impl<'a> Walk<'a> {
 
     fn visit(&mut self, value: &Value) -> Result<(), Rejected> {
         let Value::Node(node) = value else { return value.items().iter().try_for_each(|item| self.visit(item)) };
+        // `FOR UPDATE OF` only repeats names from `FROM`, which may be aliases.
+        if node.name == "LockingClause" {
+            return Ok(());
+        }
         if node.name.ends_with("Stmt") {
             self.note_statement(value)?;
         } else {

@@ -1,4 +1,4 @@
-//! The functions of PostgreSQL and of its own extensions that a read-only transaction does not hold back.
+//! The functions of PostgreSQL and of its own extensions that do more than a `SELECT` seems to.
 
 use keyweir_config::schema::StatementKind::{self, Admin, Call, Delete, Insert, Notify, Update};
 
@@ -16,6 +16,7 @@ pub(super) fn kind(name: &str) -> Option<StatementKind> {
     Some(match name {
         "lo_creat" | "lo_create" | "lo_from_bytea" => Insert,
         "lo_put" | "lowrite" | "lo_truncate" | "lo_truncate64" => Update,
+        "setval" => Update,
         "lo_unlink" => Delete,
         "pg_notify" => Notify,
         // These extensions run SQL that they are given, too.

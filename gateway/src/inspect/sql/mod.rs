@@ -4,6 +4,7 @@
 
 mod classify;
 mod functions;
+mod lexer_cost;
 mod plpgsql;
 pub mod rules;
 pub mod settings;
@@ -98,6 +99,13 @@ pub fn depends_on_settings(text: &[u8]) -> bool {
     memchr::memchr_iter(b'\\', text).any(|at| text.get(at + 1) == Some(&b'\'') || (at > 0 && !text[at - 1].is_ascii()))
 }
 
+impl Statement {
+    /// Whether it is `BEGIN` or `START TRANSACTION`, which run no function.
+    pub fn only_begins(&self) -> bool {
+        matches!(self.effect, Effect::Transaction) && self.summary.forms.contains("begin")
+    }
+}
+
 impl Summary {
     pub fn add(&mut self, other: &Self) {
         self.kinds.extend(&other.kinds);
@@ -128,6 +136,9 @@ struct Parser {
 
 impl Parser {
     fn scan(&mut self, text: &str) -> Result<Vec<ScanToken>, Rejected> {
+        if lexer_cost::is_too_costly(text) {
+            return Err(too_large("about 4,000 characters such as + and - in a row"));
+        }
         self.memory.resize(self.held + text.len() * LEXER_COST_PER_BYTE)?;
         // For a text without a token, the library would make a slice from a null pointer. So it is given one more.
         let mut tokens = pg_query::scan_tokens(&format!(";{text}")).map_err(syntax_error)?;

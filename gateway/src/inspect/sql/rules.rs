@@ -54,7 +54,8 @@ pub fn approval_scope(provider: &Provider, summary: &Summary) -> Option<String> 
 }
 
 pub fn read_only_refusal() -> Refusal {
-    let message = "only \"select\" is allowed, so every transaction stays read-only";
+    let message = "only \"select\" is allowed, so every transaction stays read-only; if a driver asks for READ WRITE, \
+                   turn on its read-only option";
     Reason::StatementNotAllowed.refuse(message).by_rule("read_only")
 }
 

@@ -54,6 +54,7 @@ fn a_write_is_found_wherever_it_stands() {
         declare c cursor for select 1; fetch c; close c => close declare fetch select
         lock t in access share mode => select
         lock t => lock
+        select setval('s', 1) => select update
         select lo_unlink(1), (1).lo_creat, pg_notify('a', 'b') => select insert delete notify
         select 1 order by (select pg_catalog.pg_terminate_backend(1)) => select admin
         create index on t (a); comment on table t is ''; drop view v; truncate t => truncate create alter drop
@@ -92,6 +93,7 @@ fn tables_are_named_and_with_queries_are_not() {
         with recursive x as (select * from x) select * from x =>
         with t as (select 1) delete from t => t
         select (with t as (select 1) select 1), (select 1 from t) => t
+        select * from t o for update of o => t
         drop table a, s.b => a s.b
         do $$ begin insert into a select * from b; end $$ => a b"#;
     assert_cases(cases, |text| Vec::from_iter(summary_of(text).tables).join(" "));
@@ -182,6 +184,20 @@ fn deep_and_long_texts_are_read_or_refused() {
     for text in [format!("select 1{}", ",1".repeat(MAX_TOKENS)), " ".repeat(MAX_TEXT_BYTES + 1)] {
         assert_eq!(read_now(text).unwrap_err().refusal.reason, Reason::TooLarge);
     }
+}
+
+#[test]
+fn a_row_of_operators_that_would_hold_up_the_lexer_is_refused() {
+    let rows =
+        ["+".repeat(1 << 20), "/*".repeat(4_000) + &"*/".repeat(4_000), format!("{} 1 ", "+-".repeat(500)).repeat(50)];
+    for row in rows {
+        assert_eq!(read_now(format!("select 1 {row} + 1")).unwrap_err().refusal.reason, Reason::TooLarge);
+    }
+    let in_code = format!("do E'begin perform 1 {} 1; end'", "\\053".repeat(5_000));
+    assert_eq!(read_now(in_code).unwrap_err().refusal.reason, Reason::TooLarge);
+
+    let with_banners = format!("{}\nselect '{}';\n", "-".repeat(120), "=".repeat(100)).repeat(1_000);
+    assert_eq!(summary_of(&with_banners).words(), ["select"]);
 }
 
 #[test]

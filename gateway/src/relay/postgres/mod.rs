@@ -40,7 +40,7 @@ use self::{
     login::LoginCall,
     opening::{Opening, Startup},
     peer::{Peer, READ_BUFFER_SIZE},
-    server::{LoggedIn, LoginFailure, Terms},
+    server::{LoggedIn, LoginFailure},
 };
 pub use self::{login::Database, statement::StatementCall};
 use super::{
@@ -125,14 +125,11 @@ async fn log_in_and_relay(
     let missing = || fail(credential_unavailable("the provider has no password"));
     let (lease, mut checked) = lease.zip(call.checked).ok_or_else(missing)?;
 
-    let terms = Terms {
-        user: permit.provider().rules.user.clone().unwrap_or_default(),
-        is_read_only: rules::is_read_only(permit.provider(), session.identity.options.warn),
-    };
-    let logged_in = log_in(&active, &permit, &mut checked, startup, &terms, &lease).await;
+    let is_read_only = rules::is_read_only(permit.provider(), session.identity.options.warn);
+    let logged_in = log_in(&active, &permit, &mut checked, startup, is_read_only, &lease).await;
     let scrubber = scrubber(session, &active, &permit).filter(|_| lease.is_password_distinctive());
     let scrubbed = |bytes: &[u8]| scrubber.as_ref().map_or(bytes.to_vec(), |it| it.scrub(bytes, true).into_owned());
-    let LoggedIn { mut server, greeting, cancel_key } = logged_in.map_err(|failure| {
+    let LoggedIn { mut server, greeting, cancel_key, terms } = logged_in.map_err(|failure| {
         let own_error = fail(*failure.refusal);
         failure.response.map_or(own_error, |response| scrubbed(&response).into())
     })?;
@@ -167,22 +164,22 @@ async fn log_in(
     permit: &ApprovedPermit,
     checked: &mut Checked,
     startup: &Startup,
-    terms: &Terms,
+    is_read_only: bool,
     lease: &Lease,
 ) -> Result<LoggedIn, LoginFailure> {
-    let target = permit.target();
+    let (target, user) = (permit.target(), permit.provider().rules.user.as_deref().unwrap_or_default());
     let mut renewed = None;
     loop {
         let (upstream, current) = (&active.upstream, renewed.as_ref().unwrap_or(lease));
         let server = server::connect(upstream, target, checked).await?;
-        let failure =
-            match upstream.dialler.in_time(&target.host, server::log_in(server, startup, terms, current)).await? {
-                Ok(logged_in) => {
-                    current.accepted();
-                    return Ok(logged_in);
-                }
-                Err(failure) => failure,
-            };
+        let logging_in = server::log_in(server, startup, user, is_read_only, current);
+        let failure = match upstream.dialler.in_time(&target.host, logging_in).await? {
+            Ok(logged_in) => {
+                current.accepted();
+                return Ok(logged_in);
+            }
+            Err(failure) => failure,
+        };
         if failure.refusal.reason != Reason::CredentialUnavailable || renewed.is_some() {
             return Err(failure);
         }

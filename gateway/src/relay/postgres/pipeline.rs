@@ -25,6 +25,8 @@ pub(super) struct Pipeline {
     names: HashMap<Name, Arc<Prepared>>,
     /// The record of the statement that the server is answering.
     running: Option<Exchange>,
+    /// The record of a statement that has run. If a `Sync` follows, its commit can still fail, as on a deferred key.
+    uncommitted: Option<Exchange>,
     /// The server waits for the rows of a `COPY`.
     pub is_copying: bool,
     /// After an error in the extended protocol, the server ignores all messages up to the next `Sync`.
@@ -130,6 +132,7 @@ impl Pipeline {
     /// The record of the statement that the server is answering.
     pub fn running(&mut self) -> Option<&mut Exchange> {
         if let Some(next) = self.pending.front_mut().and_then(|first| first.exchange.take()) {
+            finish(self.uncommitted.take(), StatusCode::OK);
             finish(self.running.replace(next), StatusCode::OK);
         }
         self.running.as_mut()
@@ -137,7 +140,12 @@ impl Pipeline {
 
     /// Follows a message of the server's, given the start of its body. It returns an error to send in its place.
     pub fn hear(&mut self, tag: u8, start: &[u8]) -> Option<Bytes> {
-        match (tag, self.pending.front()?.sent) {
+        let sent = self.pending.front()?.sent;
+        if sent != Sent::Sync || matches!(tag, b'E' | b'Z') {
+            let has_commit_failed = sent == Sent::Sync && tag == b'E';
+            finish(self.uncommitted.take(), if has_commit_failed { StatusCode::BAD_REQUEST } else { StatusCode::OK });
+        }
+        match (tag, sent) {
             // ParseComplete, BindComplete, CloseComplete, RowDescription and NoData.
             (b'1' | b'2' | b'3' | b'T' | b'n', Sent::Step) => {
                 let change = self.pending.pop_front()?.changes.pop_front()??;
@@ -148,7 +156,7 @@ impl Pipeline {
             (b'C' | b'I' | b's', Sent::Execute | Sent::DecidingExecute) => {
                 self.complete_statement(start);
                 self.pending.pop_front();
-                finish(self.running.take(), StatusCode::OK);
+                self.uncommitted = self.running.take();
             }
             (b'G', _) => self.is_copying = true,
             (b'E', sent) => return self.fail(sent, start),
@@ -176,6 +184,7 @@ impl Pipeline {
 
     /// The records of the statements that are not answered yet.
     pub fn take_exchanges(&mut self) -> Vec<Exchange> {
+        finish(self.uncommitted.take(), StatusCode::OK);
         let pending = self.pending.iter_mut().filter_map(|pending| pending.exchange.take());
         self.running.take().into_iter().chain(pending).collect()
     }

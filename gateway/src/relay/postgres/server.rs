@@ -1,5 +1,7 @@
 //! The server's side of a login: TLS, the settings that the gateway depends on, and SCRAM.
 
+use std::borrow::Cow;
+
 use bytes::{Bytes, BytesMut};
 use keyweir_broker::Lease;
 use keyweir_config::{
@@ -31,7 +33,8 @@ const MAX_GREETING_SIZE: usize = 64 << 10;
 /// What the gateway takes for granted on a connection. The server reports each of these settings when it changes.
 #[derive(Clone)]
 pub(super) struct Terms {
-    pub user: String,
+    /// The role that the server has named at the login.
+    pub role: String,
     pub is_read_only: bool,
 }
 
@@ -41,6 +44,7 @@ pub(super) struct LoggedIn {
     /// The server's settings and notices, for the client.
     pub greeting: Vec<u8>,
     pub cancel_key: CancelKey,
+    pub terms: Terms,
 }
 
 pub(super) struct LoginFailure {
@@ -52,11 +56,9 @@ pub(super) struct LoginFailure {
 impl Terms {
     /// Checks the body of a `ParameterStatus`. A function can change a setting where the gateway cannot see it.
     pub fn check_report(&self, body: &[u8]) -> Result<(), Refusal> {
-        let mut texts = body.split(|byte| *byte == 0).map(String::from_utf8_lossy);
-        let (name, value) = (texts.next().unwrap_or_default(), texts.next().unwrap_or_default());
+        let (name, value) = reported_setting(body);
         let is_kept = match settings::check(&name, NewValue::Text(&value)) {
-            // The server cuts a long name short, and converts it to the client's encoding.
-            _ if name == SESSION_USER => value == self.user || self.user.len() > 63 || !self.user.is_ascii(),
+            _ if name == SESSION_USER => value == self.role,
             Ok(change) => change == Change::Harmless || !self.is_read_only,
             Err(_) => false,
         };
@@ -98,18 +100,19 @@ pub(super) async fn connect(upstream: &Upstream, target: &Target, checked: &mut 
 pub(super) async fn log_in(
     mut server: Peer,
     startup: &Startup,
-    terms: &Terms,
+    user: &str,
+    is_read_only: bool,
     lease: &Lease,
 ) -> Result<LoggedIn, LoginFailure> {
     // Where a name stands twice, the server takes the later value. `RESET` goes back to these values too.
     let mut parameters: Vec<(&str, &str)> = startup.settings.iter().map(|(name, value)| (&**name, &**value)).collect();
-    parameters.extend([("user", &*terms.user), ("database", &*startup.database), (STANDARD_STRINGS, "on")]);
-    parameters.extend(terms.is_read_only.then_some((DEFAULT_READ_ONLY, "on")));
+    parameters.extend([("user", user), ("database", &*startup.database), (STANDARD_STRINGS, "on")]);
+    parameters.extend(is_read_only.then_some((DEFAULT_READ_ONLY, "on")));
     let mut message = BytesMut::new();
     frontend::startup_message(parameters, &mut message).map_err(|_| wire::malformed("a setting has a zero byte"))?;
     server.send(&message).await.map_err(|_| closed())?;
     authenticate(&mut server, lease).await?;
-    read_greeting(server, terms).await
+    read_greeting(server, Terms { role: user.into(), is_read_only }).await
 }
 
 async fn authenticate(server: &mut Peer, lease: &Lease) -> Result<(), LoginFailure> {
@@ -137,16 +140,21 @@ async fn authenticate(server: &mut Peer, lease: &Lease) -> Result<(), LoginFailu
     expect(server, AUTHENTICATED).await.map(drop)
 }
 
-async fn read_greeting(mut server: Peer, terms: &Terms) -> Result<LoggedIn, LoginFailure> {
+async fn read_greeting(mut server: Peer, mut terms: Terms) -> Result<LoggedIn, LoginFailure> {
     let (mut greeting, mut cancel_key, mut reports_read_only) = (Vec::new(), CancelKey::default(), false);
     loop {
         let message = next_message(&mut server).await?;
         match Fields::of(&message)? {
             (b'Z', _) => break,
             (b'K', Fields(key)) => cancel_key = key[..].try_into().map_err(|_| unexpected())?,
-            (b'S', mut fields) => {
-                terms.check_report(&fields.0)?;
-                reports_read_only |= fields.text().is_ok_and(|name| name == DEFAULT_READ_ONLY);
+            (b'S', Fields(body)) => {
+                let (name, value) = reported_setting(&body);
+                // Behind a pooler, the role may have another name than the login.
+                if name == SESSION_USER {
+                    terms.role = value.into();
+                }
+                terms.check_report(&body)?;
+                reports_read_only |= name == DEFAULT_READ_ONLY;
                 greeting.extend(message);
             }
             (b'N', _) => greeting.extend(message),
@@ -160,7 +168,13 @@ async fn read_greeting(mut server: Peer, terms: &Terms) -> Result<LoggedIn, Logi
         let message = "the server does not confirm that transactions are read-only, which needs PostgreSQL 14 or later";
         return Err(Reason::UpstreamConnect.refuse(message).into());
     }
-    Ok(LoggedIn { server, greeting, cancel_key })
+    Ok(LoggedIn { server, greeting, cancel_key, terms })
+}
+
+/// The name and the value in the body of a `ParameterStatus`.
+fn reported_setting(body: &[u8]) -> (Cow<'_, str>, Cow<'_, str>) {
+    let mut texts = body.split(|byte| *byte == 0).map(String::from_utf8_lossy);
+    (texts.next().unwrap_or_default(), texts.next().unwrap_or_default())
 }
 
 async fn expect(server: &mut Peer, wanted: u32) -> Result<Bytes, LoginFailure> {

@@ -54,6 +54,7 @@ pub struct StatementCall<'a> {
 /// What has been sent since the server last reported its settings. A function may have changed one meanwhile.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Batch {
+    /// Whether a function may have run. JDBC's `BEGIN`, which it sends with a transaction's first query, runs none.
     pub has_run: bool,
     pub has_committed: bool,
 }

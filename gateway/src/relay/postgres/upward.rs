@@ -247,7 +247,7 @@ impl<'a> Upward<'a> {
         if let Some(parse) = parse {
             self.define(&parse.whole, parse.statement, prepared.clone(), exchange.take()).await?;
         }
-        self.batch.has_run = true;
+        self.batch.has_run |= !prepared.statement.only_begins();
         self.define(whole, portal, prepared, exchange).await
     }
 
@@ -258,7 +258,7 @@ impl<'a> Upward<'a> {
             Ok(pending) => pending,
             Err(refusal) => return Err(self.refuse(refusal).await),
         };
-        self.batch.has_run = true;
+        self.batch.has_run |= portal.is_none_or(|portal| !portal.statement.only_begins());
         let is_deciding = pending.sent == Sent::DecidingExecute;
         self.send(whole, pending).await?;
         if is_deciding {
