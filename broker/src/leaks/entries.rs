@@ -4,13 +4,25 @@ use serde_json::Value;
 
 const PEM_BEGIN: &str = "-----BEGIN ";
 const PEM_END: &str = "-----END ";
-const QUOTES: [char; 3] = ['"', '\'', '`'];
+pub(super) const QUOTES: [char; 3] = ['"', '\'', '`'];
+const COMMENT_MARKS: [char; 2] = ['#', ';'];
+/// What a shell's file may have before a variable's name.
+const DECLARATIONS: [&str; 3] = ["export", "declare -x", "set"];
 
 /// One value. A file gives several for one variable where programs would read its line in different ways.
+#[derive(PartialEq, Eq, Hash)]
 pub(super) struct Entry {
     /// `None` for a value that stands alone.
     pub name: Option<String>,
     pub value: String,
+    /// Whether its line is a comment.
+    pub is_commented: bool,
+}
+
+impl Entry {
+    fn new(name: Option<&str>, value: &str) -> Self {
+        Self { name: name.map(Into::into), value: value.into(), is_commented: false }
+    }
 }
 
 /// `text` has no byte-order mark, and its lines end with `\n` alone.
@@ -27,7 +39,7 @@ pub(super) fn parse(text: &str) -> Vec<Entry> {
     if let Some(line) = only_line.filter(|line| !is_plainly_a_variable(line)) {
         // It may be one password with `=` or `#` in it, and then the part before that must not be shown as a name.
         entries.iter_mut().for_each(|entry| entry.name = None);
-        entries.push(Entry { name: None, value: line.into() });
+        entries.push(Entry::new(None, line));
     }
     entries
 }
@@ -38,7 +50,7 @@ pub(super) fn of_json(text: &str) -> Option<Vec<Entry>> {
     let (mut entries, mut pending) = (Vec::new(), vec![(None::<&String>, &json)]);
     while let Some((name, json)) = pending.pop() {
         match json {
-            Value::String(value) => entries.push(Entry { name: name.cloned(), value: value.clone() }),
+            Value::String(value) => entries.push(Entry::new(name.map(String::as_str), value)),
             Value::Array(items) => pending.extend(items.iter().map(|item| (name, item))),
             Value::Object(members) => pending.extend(members.iter().map(|(key, item)| (Some(key), item))),
             _ => {}
@@ -65,12 +77,22 @@ pub(super) fn private_pem_lines(text: &str) -> Option<Vec<&str>> {
 fn read_entry<'a>(text: &'a str, entries: &mut Vec<Entry>) -> &'a str {
     let (line, after_line) = text.split_once('\n').unwrap_or((text, ""));
     let is_section = line.starts_with('[') && line.trim_end().ends_with(']');
-    if line.starts_with(['#', ';']) || is_section {
+    if line.starts_with(COMMENT_MARKS) {
+        entries.extend(read_comment(line));
         return after_line;
     }
-    let (name, value) = split_name(line).map_or((None, line), |(name, value)| (Some(name), value.trim_start()));
+    if is_section {
+        return after_line;
+    }
+    let (name, value) = match split_name(line) {
+        Some((name, value)) => (Some(name), value.trim_start()),
+        None => (None, line.strip_prefix("- ").unwrap_or(line)),
+    };
     let from_value = &text[line.len() - value.len()..];
-    let mut add = |value: &str| entries.push(Entry { name: name.map(Into::into), value: value.trim().into() });
+    let mut add = |value: &str| {
+        let readings = [value.trim()].into_iter().chain(default_within(value.trim()));
+        entries.extend(readings.map(|value| Entry::new(name, value)));
+    };
     if let Some((quoted, after)) = split_quoted(from_value) {
         add(quoted);
         add(&unescape(quoted));
@@ -92,12 +114,41 @@ fn read_entry<'a>(text: &'a str, entries: &mut Vec<Entry>) -> &'a str {
     add(value);
     add(&unescape(value));
     add(value.split('#').next().unwrap_or(value));
+    add(without_what_follows(value));
     after_line
+}
+
+/// The readings of a variable that has been commented out, as an older or a production key often is.
+fn read_comment(line: &str) -> Vec<Entry> {
+    let line = line.trim_start_matches(|first: char| COMMENT_MARKS.contains(&first) || first.is_whitespace());
+    let mut entries = Vec::new();
+    if split_name(line).is_some() {
+        read_entry(line, &mut entries);
+    }
+    entries.iter_mut().for_each(|entry| entry.is_commented = true);
+    entries
+}
+
+/// An unquoted value without what a program may take for syntax: an INI comment, a second variable, a `;` or `,`, or
+/// the quote that closes `"NAME=value"`.
+fn without_what_follows(value: &str) -> &str {
+    let value = match value.split_once(char::is_whitespace) {
+        Some((first, rest)) if rest.trim_start().starts_with(';') || split_name(rest).is_some() => first,
+        _ => value,
+    };
+    value.trim_end().trim_end_matches([';', ',']).trim_end_matches(QUOTES)
+}
+
+/// The default in a shell's `${NAME:-default}` or `${NAME:=default}`.
+fn default_within(value: &str) -> Option<&str> {
+    let (_, default) = value.strip_prefix("${")?.strip_suffix('}')?.split_once(':')?;
+    Some(default.strip_prefix(['-', '='])?.trim_matches(QUOTES))
 }
 
 /// The halves of `NAME=VALUE`, `export NAME = VALUE` or `name: value`.
 fn split_name(line: &str) -> Option<(&str, &str)> {
-    let line = line.strip_prefix("export").filter(|rest| rest.starts_with([' ', '\t'])).unwrap_or(line);
+    let after = |declaration| line.strip_prefix(declaration).filter(|rest: &&str| rest.starts_with([' ', '\t']));
+    let line = DECLARATIONS.into_iter().find_map(after).unwrap_or(line);
     let line = line.strip_prefix("- ").unwrap_or(line).trim_start();
     let halves = [line.split_once('='), line.split_once(": "), line.strip_suffix(':').map(|name| (name, ""))];
     let (name, value) = halves.into_iter().flatten().min_by_key(|(name, _)| name.len())?;

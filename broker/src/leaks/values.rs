@@ -62,6 +62,10 @@ pub(super) fn of_file(file_name: &str, content: &[u8]) -> Result<Values, Error> 
     let of_file = Label { kind: LabelKind::File, name: file_name.into() };
     let text = String::from_utf8_lossy(content);
     let is_utf8 = str::from_utf8(content).is_ok();
+    if content.contains(&0) && is_utf8 && text.chars().all(|it| it == '\0' || !it.is_control() || it.is_whitespace()) {
+        // As after `echo NAME=value >> .env` in Windows PowerShell.
+        return Err("it is text with zero bytes, so a part of it may be UTF-16; save it as UTF-8".into());
+    }
     if content.contains(&0) || (!is_utf8 && text.contains(|it: char| it.is_control() && !it.is_whitespace())) {
         return Ok(Values { needles: needles(&of_file, vec![content.to_vec()]), ..Values::default() });
     }
@@ -70,8 +74,8 @@ pub(super) fn of_file(file_name: &str, content: &[u8]) -> Result<Values, Error> 
     let is_one_value = text.trim().lines().count() == 1 && entries::of_json(&text).is_none();
     let mut values = Values::default();
     let mut seen = HashSet::new();
-    for Entry { name, value } in entries.iter().filter(|entry| seen.insert((&entry.name, &entry.value))) {
-        if value.contains(char::REPLACEMENT_CHARACTER) && !is_utf8 {
+    for Entry { name, value, is_commented } in entries.iter().filter(|entry| seen.insert(*entry)) {
+        if value.contains(char::REPLACEMENT_CHARACTER) && !is_utf8 && !is_commented {
             return Err("a value in it is not UTF-8; save it as UTF-8".into());
         }
         let role = name.as_deref().map_or(if is_one_value { Role::Secret } else { Role::Unknown }, role_of);
@@ -79,6 +83,10 @@ pub(super) fn of_file(file_name: &str, content: &[u8]) -> Result<Values, Error> 
             Some(name) => Label { kind: LabelKind::Variable, name },
             None => of_file.clone(),
         };
+        if *is_commented {
+            values.needles.extend(needles(&label, commented_secret_parts(role, value)));
+            continue;
+        }
         let found = needles(&label, secret_parts(role, value));
         let is_secret_url = label.name.to_ascii_lowercase().contains("secret") && value.contains("://");
         if found.is_empty() && (role == Role::Secret || is_secret_url) && !is_no_value(value) {
@@ -133,6 +141,8 @@ fn secret_parts(role: Role, value: &str) -> Vec<Vec<u8>> {
     if let Some(parts) = secret_parts_of_url(value) {
         return parts;
     }
+    // A URL may have a space in its query, or stand in a command.
+    let of_urls = value.split_whitespace().filter(|word| word.contains('@')).filter_map(secret_parts_of_url).flatten();
     // Each long line is looked for alone, so that neither indentation nor the kind of line end hides the value.
     let long_lines: Vec<&str> = value.lines().map(str::trim).filter(|line| line.len() >= LONG).collect();
     let texts = if long_lines.is_empty() { vec![value] } else { long_lines };
@@ -141,13 +151,22 @@ fn secret_parts(role: Role, value: &str) -> Vec<Vec<u8>> {
     let token = ["Bearer ", "Basic ", "Token "].iter().find_map(|scheme| value.strip_prefix(scheme));
     parts.extend(token.filter(|token| counts(role, token)).map(Into::into));
     parts.extend(passwords_within(value).into_iter().filter(|it| counts(Role::Secret, it)).map(Into::into));
+    parts.extend(of_urls);
+    parts
+}
+
+/// Comments are full of examples, so only what looks random counts there, under a secret's name or in a URL's login.
+fn commented_secret_parts(role: Role, value: &str) -> Vec<Vec<u8>> {
+    let has_login = value.contains("://") && value.contains('@');
+    let mut parts = if role == Role::Secret || has_login { secret_parts(role, value) } else { Vec::new() };
+    parts.retain(|part| has_random_run(&String::from_utf8_lossy(part), MIN_SECRET_LENGTH));
     parts
 }
 
 /// A URL's password, and the random parts of its user, path and query. `None` if the value is no URL.
 fn secret_parts_of_url(value: &str) -> Option<Vec<Vec<u8>>> {
     let (scheme, rest) = value.split_once("://")?;
-    let is_scheme = scheme.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-:".contains(&byte));
+    let is_scheme = scheme.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-_.:".contains(&byte));
     if !is_scheme || rest.contains(char::is_whitespace) {
         return None;
     }
@@ -193,7 +212,16 @@ fn passwords_within(value: &str) -> Vec<&str> {
     }
     let pairs = value.split([';', ' ']).filter(|pair| pair.len() < value.len()).filter_map(|pair| pair.split_once('='));
     passwords.extend(pairs.filter(|(name, _)| role_of(name) == Role::Secret).map(|(_, password)| password));
-    passwords
+    passwords.extend(password_before_server(value));
+    passwords.into_iter().map(|password| password.trim_matches(entries::QUOTES)).collect()
+}
+
+/// The password in a connection string with no scheme, such as `app:…@tcp(db:3306)/app` or `app:…@db:5432`.
+fn password_before_server(value: &str) -> Option<&str> {
+    let (login, server) = value.rsplit_once('@').filter(|_| !value.contains("://"))?;
+    let has_port = server.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    // A mail address or an image's digest has neither a port nor a path.
+    login.split_once(':').filter(|_| has_port || server.contains('/')).map(|(_, password)| password)
 }
 
 fn counts(role: Role, value: &str) -> bool {
@@ -330,6 +358,37 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_counts_without_the_syntax_around_it() {
+        for line in [
+            "api_key = Zq8vK2mXp4Lw ; production",
+            "- \"API_KEY=Zq8vK2mXp4Lw\"",
+            "export API_KEY=Zq8vK2mXp4Lw;",
+            "export API_KEY=Zq8vK2mXp4Lw DEBUG=1",
+            "declare -x API_KEY=\"Zq8vK2mXp4Lw\"",
+            "API_KEY=\"${API_KEY:-Zq8vK2mXp4Lw}\"",
+            "api_keys:\n  - Zq8vK2mXp4Lw",
+            "machine git.example login me password \"Zq8vK2mXp4Lw\"",
+            "# API_KEY=Zq8vK2mXp4Lw",
+            "#DB_URL='postgres://app:Zq8vK2mXp4Lw@db/app'",
+            "DB_URL=app:Zq8vK2mXp4Lw@tcp(db:3306)/app",
+            "DB_URL=app:Zq8vK2mXp4Lw@db:5432",
+            "DB_URL=oracle+cx_oracle://me:Zq8vK2mXp4Lw@db/app",
+            "DB_URL=postgres://app:Zq8vK2mXp4Lw@db/app?options=-c search_path=x",
+        ] {
+            let found = found(&format!("DEBUG=1\n{line}\n"));
+            assert!(found.iter().any(|needle| needle.ends_with(" Zq8vK2mXp4Lw")), "{line}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn examples_in_comments_do_not_count() {
+        let text = "# API_KEY=paste-the-key-from-the-portal\n# DB_URL=postgres://user:pass@localhost/app\n\
+            # since: a1b2c3d4e5f6a7b8\n#TOKEN=\nCONTACT_EMAIL=mailto:notifications@corp.example\n";
+        let values = of_file("file", text.as_bytes()).unwrap();
+        assert!(values.needles.is_empty() && values.weak.is_empty(), "{:?}", found(text));
+    }
+
+    #[test]
     fn a_file_of_one_value_is_named_by_the_file() {
         for value in ["s3cr3t-value", "bWFkZS11cC12YWx1ZQ==", "pa=ssw0rd", "#s3cr3t-value", "two plain words"] {
             assert_eq!(found(&format!("{value}\r\n")), [format!("file {value}")]);
@@ -353,6 +412,7 @@ mod tests {
     fn another_encoding_is_named_as_the_cause() {
         let error = |content: &[u8]| of_file("file", content).err().unwrap().0;
         assert!(error(b"\xff\xfeA\0=\0").contains("UTF-16"));
+        assert!(error(b"DB_PASS=s3cr3t-value\r\nA\0=\x001\0\r\0\n\0").contains("UTF-16"));
         assert!(error(b"DB_PASS=na\xefve-value\n").contains("UTF-8"));
         assert_eq!(of_file("file", b"# na\xefve\nDB_PASS=s3cr3t-value\n").unwrap().needles.len(), 1);
     }
