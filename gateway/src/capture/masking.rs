@@ -2,6 +2,8 @@
 
 use std::{borrow::Cow, sync::OnceLock};
 
+use keyweir_broker::leaks::Watchlist;
+
 use super::format::{Header, Part};
 use crate::inspect::leaks::Search;
 
@@ -19,13 +21,17 @@ impl Masking {
     }
 
     /// Masks a part and its body, and says whether that changed anything.
-    pub(super) fn apply(&self, part: &mut Part, body: &mut Vec<u8>) -> bool {
+    ///
+    /// `watchlist` is the one in force. It may have gained values while a socket or a stream was open.
+    pub(super) fn apply(&self, part: &mut Part, body: &mut Vec<u8>, watchlist: Option<&Watchlist>) -> bool {
+        let renewed = watchlist.and_then(|watchlist| self.search.renewed(watchlist));
+        let search = renewed.as_ref().unwrap_or(&self.search);
         let note_encoding = |slot: &OnceLock<String>, headers: &[Header]| {
             slot.get_or_init(|| Header::values(headers, "content-encoding").collect::<Vec<_>>().join(", "));
         };
         let mut is_changed = false;
         let mut mask = |text: &mut String| {
-            if let Cow::Owned(masked) = self.search.mask_text(text) {
+            if let Cow::Owned(masked) = search.mask_text(text) {
                 (*text, is_changed) = (masked, true);
             }
         };
@@ -46,7 +52,7 @@ impl Masking {
         };
         part.texts().into_iter().for_each(mask);
         let is_cut = extent.is_some_and(|extent| !extent.is_finished || (body.len() as u64) < extent.size);
-        if let Some(masked) = self.search.mask_body(body, encoding.map_or("", String::as_str), is_cut) {
+        if let Some(masked) = search.mask_body(body, encoding.map_or("", String::as_str), is_cut) {
             (*body, is_changed) = (masked, true);
         }
         is_changed

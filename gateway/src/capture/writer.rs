@@ -17,7 +17,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use keyweir_broker::{CaptureKey, files::make_private_directory, scrub::Scrubber};
+use keyweir_broker::{CaptureKey, files::make_private_directory, leaks::Watchlist, scrub::Scrubber};
 use keyweir_config::schema::Capture as Settings;
 use nix::sys::statvfs::statvfs;
 use tokio::{runtime::Handle, sync::oneshot};
@@ -58,7 +58,7 @@ struct Counts {
 
 enum Job {
     Append(Box<Queued>),
-    Configure(Option<Settings>),
+    Configure(Option<Settings>, Option<Arc<Watchlist>>),
     Flush(oneshot::Sender<()>),
 }
 
@@ -78,6 +78,8 @@ struct Writer {
     directory: Directory,
     /// Fetched for the first capture.
     key: Option<CaptureKey>,
+    /// What `[leaks]` looks for at present.
+    watchlist: Option<Arc<Watchlist>>,
     keep_size: u64,
     /// How much may be written before the directory is measured again.
     room: u64,
@@ -87,7 +89,7 @@ struct Writer {
 
 impl Captures {
     /// Call it inside the runtime.
-    pub fn start(store: Store, settings: Option<&Settings>) -> io::Result<Self> {
+    pub fn start(store: Store, settings: Option<&Settings>, watchlist: Option<Arc<Watchlist>>) -> io::Result<Self> {
         let ((jobs, receiver), counts) = (mpsc::channel(), Arc::<Counts>::default());
         let mut writer = Writer {
             directory: Directory::new(store.directory(), None),
@@ -95,6 +97,7 @@ impl Captures {
             runtime: Handle::current(),
             counts: counts.clone(),
             key: None,
+            watchlist,
             keep_size: u64::MAX,
             room: 0,
             next_sweep: Instant::now(),
@@ -106,8 +109,8 @@ impl Captures {
     }
 
     /// Applies the settings of a reload, also to the captures that exist.
-    pub fn configure(&self, settings: Option<&Settings>) {
-        let _ = self.jobs.send(Job::Configure(settings.cloned()));
+    pub fn configure(&self, settings: Option<&Settings>, watchlist: Option<Arc<Watchlist>>) {
+        let _ = self.jobs.send(Job::Configure(settings.cloned(), watchlist));
     }
 
     /// Waits until all that is queued has been written, but only for a few seconds.
@@ -154,7 +157,10 @@ impl Writer {
                     }
                     self.counts.queued_bytes.fetch_sub(queued.size, Relaxed);
                 }
-                Ok(Job::Configure(settings)) => self.configure(settings.as_ref()),
+                Ok(Job::Configure(settings, watchlist)) => {
+                    self.configure(settings.as_ref());
+                    self.watchlist = watchlist;
+                }
                 Ok(Job::Flush(done)) => drop(done),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -176,7 +182,7 @@ impl Writer {
         let body = body.as_mut().map(|kept| std::mem::take(&mut kept.bytes)).unwrap_or_default();
         let mut body = remove_secrets(&recording.owner.scrubbers, envelope, body);
         if let Some(masking) = &recording.owner.masking {
-            envelope.is_masked = masking.apply(&mut envelope.part, &mut body);
+            envelope.is_masked = masking.apply(&mut envelope.part, &mut body, self.watchlist.as_deref());
         }
         let cipher = self.key()?.cipher_for(&recording.file.to_string()).map_err(io::Error::other)?;
         let mut bytes = format::encode_frame(&cipher, envelope, &body)?;

@@ -102,7 +102,9 @@ pub async fn explain(options: &Options, state: Option<&std::path::Path>) -> anyh
             print_allowed(&allowed, rest_of_body)?;
         }
         Err(mut refusal) => {
-            if let Some(search) = masking {
+            if let Some(search) = &masking {
+                // A remedy would list the command.
+                report.notes.subject.command.take_if(|command| search.find(command.as_bytes()).is_some());
                 refusal.message = search.mask_text(&refusal.message).into();
                 // A remedy would name the host.
                 report.target.take_if(|target| search.find(target.host.bare().as_bytes()).is_some());

@@ -63,7 +63,7 @@ impl Gateway {
         active.warn_of_leak_settings();
         audit.note(None, &record::Config { outcome: ConfigOutcome::Loaded, detail: None, actor: None });
         Ok(Arc::new(Self {
-            captures: Captures::start(store.clone(), active.config.capture.as_ref())?,
+            captures: Captures::start(store.clone(), active.config.capture.as_ref(), active.leaks.clone())?,
             store,
             audit,
             approvals: Approvals::default(),
@@ -101,7 +101,7 @@ impl Gateway {
     /// Puts a prepared configuration in force.
     pub fn switch(&self, active: ActiveConfig) {
         self.services.send_through(&active.upstream);
-        self.captures.configure(active.config.capture.as_ref());
+        self.captures.configure(active.config.capture.as_ref(), active.leaks.clone());
         active.warn_of_leak_settings();
         self.active.store(Arc::new(active));
         self.reloaded.notify_waiters();

@@ -65,10 +65,15 @@ fn explain_gives_the_same_verdict_and_prints_no_secret() {
             assert_lacks_value(&done.out);
             done.out
         };
-        world.configure(&leaks(world, KEYED));
+        world.write("keys/known_hosts", "");
+        world.configure(&leaks(world, &format!("{KEYED}{}commands = ['uptime']", sshd::BOX)));
         assert_has(&explain("https://site.test/", VALUE), "the body holds the value of `PAYMENTS_KEY`");
         assert_has(&explain("https://site.test/", OTHER_KEY), "the secret of the provider `keyed`");
         assert_has(&explain(&format!("https://{VALUE}.test/{VALUE}"), ""), "host_not_allowed");
+        let command = ["explain", "-c", "../keyweir.toml", "SSH", "ssh://box.test", &format!("mysql -p{VALUE}")];
+        let refused = world.keyweir(&command).finish().out;
+        assert_has(&refused, "command_not_allowed");
+        assert_lacks_value(&refused);
         assert!(explain("https://site.test/", "harmless").starts_with("allow"));
         world.configure(&leaks(world, "action = 'warn'"));
         assert_has(&explain("https://site.test/", VALUE), "warning:   the body holds");

@@ -64,6 +64,25 @@ fn a_message_with_a_secret_closes_a_socket_on_any_host() {
 }
 
 #[test]
+fn a_sockets_capture_is_masked_with_a_value_that_is_listed_while_it_is_open() {
+    isolated(|world| {
+        let configuration = leaks(world, "[capture]\nbodies = '1KiB'");
+        world.write("secrets.env", "OLD_KEY=made-up-0a9b8c7d6e5f\n");
+        session(world, &configuration, async |workload| {
+            let (mut near, _far) = open(world, workload, "site.test").await;
+            world.write("secrets.env", format!("PAYMENTS_KEY={VALUE}\n"));
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+            near.send(format!("the key is {VALUE}").into()).await.unwrap();
+            assert!(near.next().await.unwrap().unwrap().is_close());
+        });
+        let opening = world.record(json!({ "event": "request", "decision": "allow" }));
+        let shown = world.keyweir(&["audit", "show", opening["id"].as_str().unwrap()]).finish().ok();
+        assert_has(&shown, "the key is [secret]");
+        assert_lacks_value(&shown);
+    });
+}
+
+#[test]
 fn a_message_to_a_model_gets_an_error_and_its_socket_stays_open() {
     isolated(|world| {
         session(world, &leaks(world, "[providers.openai]\nsecret = 'env:OTHER_KEY'"), async |workload| {

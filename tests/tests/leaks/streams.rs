@@ -175,6 +175,36 @@ fn a_grpc_message_is_searched_in_the_same_way_whether_its_body_streams_or_is_hel
 }
 
 #[test]
+fn a_stream_that_is_open_learns_of_a_new_value() {
+    isolated(|world| {
+        let mut arrivals = Arrivals::at(world);
+        session(world, &leaks(world, ""), async |workload| {
+            for (kind, value) in [("application/grpc", "made-up-7d1e5b9c3a0f"), ("text/plain", "made-up-2b8f6e4d0c1a")]
+            {
+                let (mut client, (mut feed, body)) = (workload.client("site.test", H2).await, streamed());
+                let (first, second) = (framed(0, b"word "), framed(0, format!("{value} ").as_bytes()));
+                let send = async {
+                    feed.send_data(first.clone().into()).await.unwrap();
+                    arrivals.expect(&first).await;
+                    world.write("secrets.env", format!("NEW_KEY={value}\n"));
+                    // The value may leave until the change has been noticed, and no other request is made meanwhile.
+                    for _ in 0..600 {
+                        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+                        if feed.send_data(second.clone().into()).await.is_err() {
+                            break;
+                        }
+                    }
+                };
+                let headers = [("content-type", kind)];
+                let (answer, ()) = tokio::join!(client.start("POST /service/Talk", &headers, body), send);
+                assert_eq!(Answer::read(answer).await.verdict(), REFUSED);
+                assert!(!arrivals.rest().await.1);
+            }
+        });
+    });
+}
+
+#[test]
 fn a_warning_holds_nothing_back_and_is_recorded_once() {
     isolated(|world| {
         let mut arrivals = Arrivals::at(world);

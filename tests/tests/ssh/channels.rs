@@ -26,7 +26,8 @@ fn shells_subsystems_and_forwarding_are_off_unless_listed() {
 
         // With a terminal, a pager would offer a shell.
         let done = workload.sh("ssh -tt box.test tty");
-        assert!(done.err.contains("PTY allocation request failed") && !done.out.contains("/dev/"), "{done:?}");
+        assert!(done.code == 126 && done.out.is_empty() && done.err.contains("without `ssh -t`"), "{done:?}");
+        world.record(json!({ "command": "tty", "decision": "deny", "rule": "terminal" }));
     });
 }
 

@@ -14,15 +14,23 @@ const MAX_RATIO: usize = 100;
 /// So much input unpacks to a megabyte at most.
 const SLICE: usize = 1 << 10;
 
-pub(super) struct GzipFile {
+pub struct GzipFile {
     /// `None` after a fault, or past the allowance. Its buffer holds what is unpacked and not yet cleared.
     decoder: Option<MultiGzDecoder<Vec<u8>>>,
     allowance: usize,
 }
 
-impl GzipFile {
-    pub fn new() -> Self {
+impl Default for GzipFile {
+    fn default() -> Self {
         Self { decoder: Some(MultiGzDecoder::new(Vec::new())), allowance: BASE_ALLOWANCE }
+    }
+}
+
+impl GzipFile {
+    /// Whether a stream with this first piece may be one. The first byte is enough, since the piece may have no more.
+    /// A false start soon fails.
+    pub fn may_start_with(piece: &[u8]) -> bool {
+        piece.starts_with(&MAGIC[..1])
     }
 
     /// Unpacks the file's next bytes, and searches what they hold.

@@ -29,8 +29,7 @@ use keyweir_config::{
 };
 use memchr::memmem;
 
-use self::gzip::GzipFile;
-pub use self::stream::StreamSearch;
+pub use self::{gzip::GzipFile, stream::StreamSearch};
 use super::block::ByteSet;
 
 /// How many encodings may lie on one another. Wrapped base64 in a JSON string takes three.
@@ -52,6 +51,7 @@ static IS_WORD_BYTE: LazyLock<[bool; 256]> = LazyLock::new(|| std::array::from_f
 
 /// What to look for in one session's calls.
 pub struct Search {
+    /// The first is the watchlist's.
     finders: Vec<Arc<Finder>>,
     has_patterns: bool,
     placeholders: Vec<Arc<Placeholder>>,
@@ -103,9 +103,20 @@ impl Search {
         )
     }
 
+    /// The same search with the values that `watchlist` has now. `None` if they have not changed.
+    pub fn renewed(&self, watchlist: &Watchlist) -> Option<Self> {
+        let (newest, (listed, others)) = (watchlist.finder(), self.finders.split_first()?);
+        if Arc::ptr_eq(listed, &newest) {
+            return None;
+        }
+        let finders = [&[newest], others].concat();
+        Some(Self::new(finders, self.has_patterns, self.placeholders.clone(), self.allowed.clone()))
+    }
+
     /// Searches a text that is whole.
     pub fn find(&self, text: &[u8]) -> Option<Leak> {
-        self.find_in_part(text).or_else(|| text.starts_with(gzip::MAGIC).then(|| GzipFile::new().find(self, text))?)
+        self.find_in_part(text)
+            .or_else(|| text.starts_with(gzip::MAGIC).then(|| GzipFile::default().find(self, text))?)
     }
 
     /// How many bytes [`Self::find`] may have to search. A gzip file may be of any size.

@@ -7,11 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{
-    Leak, REACH, Search,
-    gzip::{self, GzipFile},
-    layers::MIN_WRAPPED_LINE,
-};
+use super::{Leak, REACH, Search, gzip::GzipFile, layers::MIN_WRAPPED_LINE};
 
 pub struct StreamSearch {
     search: Arc<Search>,
@@ -29,7 +25,7 @@ impl StreamSearch {
     /// Takes the next piece, and returns what may now leave.
     pub fn push(&mut self, piece: Bytes, is_last: bool) -> Result<Bytes, Leak> {
         if self.unpacks(&piece) {
-            self.gzip.get_or_insert_with(|| GzipFile::new().into()).find(&self.search, &piece).map_or(Ok(()), Err)?;
+            self.gzip.get_or_insert_default().find(&self.search, &piece).map_or(Ok(()), Err)?;
         }
         self.has_begun |= !piece.is_empty();
         let may_wait = !is_last && self.held.len() + piece.len() < 2 * REACH;
@@ -57,8 +53,12 @@ impl StreamSearch {
 
     /// Whether this next piece is a part of a gzip file, so that searching it may take long.
     pub fn unpacks(&self, piece: &[u8]) -> bool {
-        // The first byte is enough, since the first piece may have no more. A false start soon fails.
-        self.gzip.is_some() || (!self.has_begun && piece.starts_with(&gzip::MAGIC[..1]))
+        self.gzip.is_some() || (!self.has_begun && GzipFile::may_start_with(piece))
+    }
+
+    /// Searches what is held, and all that follows, with another search.
+    pub fn go_on_with(&mut self, search: Arc<Search>) {
+        self.search = search;
     }
 
     /// The length of the tail that is held back. It is under 32 KiB.

@@ -93,8 +93,16 @@ pub fn check(provider: &Provider, request: &Request, warn: bool, notes: &mut Not
     })
 }
 
-/// Whether a command may have a terminal. In one, a pager or an editor would offer a shell.
-pub fn allows_terminal(provider: &Provider) -> bool {
+/// Refuses a terminal where no shell is allowed. In one, a pager or an editor would offer a shell.
+pub fn check_terminal(provider: &Provider) -> Result<(), Refusal> {
+    if allows_any_command(provider) {
+        return Ok(());
+    }
+    let message = format!("`{}` gives a command no terminal; run it without `ssh -t`", provider.name);
+    Err(Reason::CommandNotAllowed.refuse(message).by_rule("terminal"))
+}
+
+fn allows_any_command(provider: &Provider) -> bool {
     provider.rules.shell && provider.rules.narrowed_commands.is_none()
 }
 
@@ -103,7 +111,7 @@ fn check_command(provider: &Provider, bytes: &[u8], warn: bool, notes: &mut Note
     if bytes.len() > MAX_COMMAND_BYTES {
         return Err(Reason::TooLarge.refuse("a command is at most 64 KiB"));
     }
-    if allows_terminal(provider) {
+    if allows_any_command(provider) {
         return Ok(Verdict::default());
     }
     let command = str::from_utf8(bytes).map_err(|_| "it is not UTF-8".into()).and_then(Command::parse);

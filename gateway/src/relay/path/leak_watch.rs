@@ -1,10 +1,11 @@
 //! `[leaks]` for what a call sends after it has passed the request path.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use keyweir_config::{refusal::Refusal, schema::LeakAction};
 use tokio::task::block_in_place;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Context, Exchange, Report};
 use crate::{
@@ -13,6 +14,9 @@ use crate::{
     memory::MemoryReservation,
     session::Session,
 };
+
+/// How soon a stream that is open learns of a change to a listed file.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Searches the later parts of one call. The call is on record as allowed by then, so a secret gets a record of its own.
 pub struct LeakWatch {
@@ -51,6 +55,27 @@ impl LeakWatch {
         }
     }
 
+    /// Has the listed files looked at for as long as the guard lives. Otherwise only a new call would do that.
+    pub fn follow_files(&self) -> DropGuard {
+        let (gateway, ended) = (self.session.gateway.clone(), CancellationToken::new());
+        let guard = ended.clone().drop_guard();
+        tokio::spawn(async move {
+            while ended.run_until_cancelled(tokio::time::sleep(REFRESH_INTERVAL)).await.is_some() {
+                gateway.active().refresh_leaks().await;
+            }
+        });
+        guard
+    }
+
+    /// Takes in the values that have been listed since the call began.
+    pub fn renew(&mut self) {
+        let active = self.session.gateway.active();
+        if let Some(search) = active.leaks.as_ref().and_then(|watchlist| self.search.renewed(watchlist)) {
+            self.search = search.into();
+            self.stream.iter_mut().for_each(|stream| stream.go_on_with(self.search.clone()));
+        }
+    }
+
     pub fn search(&self) -> &Search {
         &self.search
     }
@@ -72,6 +97,7 @@ impl LeakWatch {
 
     /// Takes the next piece of a stream, and returns what may now leave. After an error, nothing more may.
     pub fn pass(&mut self, part: &str, piece: Bytes, is_last: bool) -> Result<Bytes, Refusal> {
+        self.renew();
         let Some(stream) = &mut self.stream else { return Ok(piece) };
         let is_heavy = stream.unpacks(&piece);
         let mut push = || stream.push(piece.clone(), is_last);

@@ -29,6 +29,7 @@ const PUSH_PATH: &str = "/push";
 pub struct SshCall {
     target: Target,
     pub(super) request: Request,
+    pub(super) wants_terminal: bool,
     /// The commands of a push, and their bytes as text.
     push: Option<(Push, String)>,
     /// What a person has approved for the forward that this connection has come through.
@@ -41,7 +42,15 @@ pub struct SshCall {
 
 impl SshCall {
     pub fn new(target: Target, request: Request) -> Self {
-        Self { target, request, push: None, approved_scope: None, verdict: Verdict::default(), checked: None }
+        Self {
+            target,
+            request,
+            wants_terminal: false,
+            push: None,
+            approved_scope: None,
+            verdict: Verdict::default(),
+            checked: None,
+        }
     }
 
     /// The call for the refs of the push that this call has started. `sent` is what `push` was read from.
@@ -81,6 +90,9 @@ impl Call for SshCall {
     ) -> Result<Option<Demand>, Refusal> {
         let provider = request.permit.provider();
         self.verdict = ssh::check(provider, &self.request, context.has_warn(), &mut report.notes)?;
+        if self.wants_terminal {
+            ssh::check_terminal(provider)?;
+        }
         if self.verdict.is_unlisted {
             report.warning = Some(Reason::CommandNotAllowed);
         }

@@ -9,11 +9,7 @@ use super::{
     leaks::InputSearch,
     push,
 };
-use crate::{
-    audit::record::Outcome,
-    inspect::ssh::{self, Request},
-    relay::path::Exchange,
-};
+use crate::{audit::record::Outcome, inspect::ssh::Request, relay::path::Exchange};
 
 /// A shell's status for a command that it may not run.
 const REFUSED_STATUS: u32 = 126;
@@ -80,10 +76,12 @@ pub(super) async fn serve(connection: &Connection, mut workload: WorkloadChannel
 /// Returns how the command has ended, if it ran to its end and the origin has said so. By then it is on record.
 async fn run(connection: &Connection, workload: &mut WorkloadChannel) -> Result<Option<Exit>, Refused> {
     let Some((request, mut setup)) = read_request(connection, &mut workload.inbox).await else { return Ok(None) };
+    let mut call = connection.call(request);
+    call.wants_terminal = setup.terminal.is_some();
     // A client may close the channel straight after its last input, and still means the command to run.
     let closed = workload.closed.clone();
     let (started, mut exchange) = tokio::select! {
-        started = connection.start(request) => started?,
+        started = connection.start(call) => started?,
         () = channel::abandoned(&closed) => return Ok(None),
     };
     let refused = |refusal| Refused { refusal, id: started.id.clone() };
@@ -215,7 +213,7 @@ async fn relay(
 
 async fn send_request(started: &Started, setup: Setup, origin: &OriginChannel) -> Result<(), Error> {
     let origin = &origin.outbox;
-    if let Some(terminal) = setup.terminal.filter(|_| ssh::allows_terminal(started.permit.provider())) {
+    if let Some(terminal) = setup.terminal {
         origin.request_pty(false, &terminal.name, terminal.columns, terminal.rows, 0, 0, &terminal.modes).await?;
     }
     if let Some(version) = setup.git_version {

@@ -73,8 +73,7 @@ impl Connection {
     }
 
     /// Admits a request, and logs in to the origin if no earlier one has.
-    pub async fn start(&self, request: Request) -> Result<(Started, Exchange), Refused> {
-        let mut call = self.call(request);
+    pub async fn start(&self, mut call: SshCall) -> Result<(Started, Exchange), Refused> {
         let (mut cleared, id) = self.admit(&mut call).await?;
         match self.log_in(&call, &cleared).await {
             Ok(origin) => Ok((self.started(id, call, cleared.permit, origin), cleared.exchange)),

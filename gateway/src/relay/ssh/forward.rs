@@ -48,7 +48,7 @@ pub(super) async fn connect(
     reply: server::ChannelOpenHandle,
 ) {
     let opening = async {
-        let (started, mut exchange) = connection.start(request).await?;
+        let (started, mut exchange) = connection.start(connection.call(request)).await?;
         match open_at_origin(connection, &started).await {
             Ok(origin) => Ok((started, exchange, origin)),
             Err(refusal) => {
@@ -77,7 +77,7 @@ pub(super) async fn connect(
 
 /// Has the origin listen. `reply` is told whether it does.
 pub(super) async fn listen(connection: &Connection, request: Request, reply: oneshot::Sender<bool>) {
-    let Ok((started, mut exchange)) = connection.start(request).await else { return };
+    let Ok((started, mut exchange)) = connection.start(connection.call(request)).await else { return };
     let Request::RemoteForward(place) = &started.call.request else { return };
     let approved_scope = started.permit.approval_scope().map(Into::into);
     let listening = started.origin.handle.tcpip_forward(place.host.as_str(), place.port);

@@ -7,7 +7,7 @@ use keyweir_config::refusal::Refusal;
 
 use super::connection::{Connection, Started};
 use crate::{
-    inspect::leaks::Search,
+    inspect::leaks::{GzipFile, Search},
     relay::path::{Call, Context, LeakWatch, Report},
 };
 
@@ -20,7 +20,10 @@ pub(super) struct InputSearch<'a> {
     report: Report,
     /// Under `action = "warn"`, a channel gets one warning.
     has_warned: bool,
+    has_begun: bool,
     recent: Vec<u8>,
+    /// Set if the input has begun as a gzip file does.
+    gzip: Option<Box<GzipFile>>,
 }
 
 impl<'a> InputSearch<'a> {
@@ -28,7 +31,7 @@ impl<'a> InputSearch<'a> {
         let mut report = Report::unrecorded(&started.call.line());
         report.target = Some(connection.target.clone());
         report.provider = Some(started.permit.provider().clone());
-        Self { connection, report, has_warned: false, recent: Vec::new() }
+        Self { connection, report, has_warned: false, has_begun: false, recent: Vec::new(), gzip: None }
     }
 
     /// Searches a packet under the configuration of this moment, since a channel may be open for hours.
@@ -36,6 +39,7 @@ impl<'a> InputSearch<'a> {
     /// After an error, neither this packet nor a later one may leave.
     pub async fn check(&mut self, packet: &[u8]) -> Result<(), Refusal> {
         let session = &self.connection.session;
+        let is_first = !std::mem::replace(&mut self.has_begun, true);
         if !session.gateway.has_leaks() {
             return Ok(());
         }
@@ -46,8 +50,13 @@ impl<'a> InputSearch<'a> {
 
         self.recent.drain(..self.recent.len().saturating_sub(OVERLAP));
         self.recent.extend_from_slice(packet);
-        let (search, text) = (watch.search(), &self.recent);
-        if let Some(leak) = session.work_on(Search::size_of_work(text), || search.find(text)).await {
+        if is_first && GzipFile::may_start_with(packet) {
+            self.gzip = Some(Box::default());
+        }
+        let (search, text, gzip) = (watch.search(), &self.recent, &mut self.gzip);
+        let size = if gzip.is_some() { usize::MAX } else { Search::size_of_work(text) };
+        let find = || search.find(text).or_else(|| gzip.as_mut()?.find(search, packet));
+        if let Some(leak) = session.work_on(size, find).await {
             watch.found(leak.refusal("the input of the SSH channel"))?;
             self.has_warned = true;
             self.recent.clear();

@@ -56,7 +56,7 @@ pub async fn serve(session: &Arc<Session>, client: impl Stream, dialled: &Dialle
     let limits = session.gateway.active().config.limits;
     let (sender, mut events) = mpsc::unbounded_channel();
     let target = Target { tls: false, host: dialled.host.clone(), port: dialled.port };
-    let handler = match workload::Handler::new(session.clone(), target.clone(), sender.clone()) {
+    let handler = match workload::Handler::new(session.clone(), sender.clone()) {
         Ok(handler) => handler,
         Err(refusal) => return dialled.refuse(session, refusal.reason.as_str(), &refusal.message),
     };

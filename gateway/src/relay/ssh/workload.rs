@@ -2,10 +2,7 @@
 
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
-use keyweir_config::{
-    policy::Target,
-    refusal::{Reason, Refusal},
-};
+use keyweir_config::refusal::{Reason, Refusal};
 use russh::{
     Channel, ChannelId, ChannelOpenFailure, Disconnect, Error, Pty, Sig, SshId, kex,
     server::{self, Auth, ChannelOpenHandle, Msg, VerifiedPublicKey},
@@ -18,7 +15,7 @@ use super::{
     forward::Incoming,
 };
 use crate::{
-    inspect::ssh::{self, Place, Request},
+    inspect::ssh::{Place, Request},
     memory::MemoryReservation,
     session::Session,
 };
@@ -69,7 +66,6 @@ pub(super) enum Asked {
 
 pub(super) struct Handler {
     session: Arc<Session>,
-    target: Target,
     events: UnboundedSender<Event>,
     channels: HashMap<ChannelId, ChannelUse>,
     memory: MemoryReservation,
@@ -98,10 +94,10 @@ pub(super) fn config(session: &Session) -> Arc<server::Config> {
 }
 
 impl Handler {
-    pub fn new(session: Arc<Session>, target: Target, events: UnboundedSender<Event>) -> Result<Self, Refusal> {
+    pub fn new(session: Arc<Session>, events: UnboundedSender<Event>) -> Result<Self, Refusal> {
         let mut memory = session.memory.for_buffers(&session.gateway.active().config.limits);
         memory.grow(CONNECTION_BYTES)?;
-        Ok(Self { session, target, events, channels: HashMap::new(), memory })
+        Ok(Self { session, events, channels: HashMap::new(), memory })
     }
 
     fn ask(&self, asked: Asked) {
@@ -165,14 +161,6 @@ impl Handler {
     fn decline(&mut self, id: ChannelId, length: usize, server: &mut server::Session) -> Result<(), Error> {
         server.channel_failure(id)?;
         self.count(id, length, server)
-    }
-
-    /// Only for the answer that the client needs now. The command's own permit decides whether it gets a terminal.
-    fn offers_terminal(&self) -> bool {
-        let active = self.session.gateway.active();
-        let profile = self.session.profile(&active).ok();
-        let provider = profile.and_then(|profile| profile.provider(&self.target.host, self.target.port));
-        provider.is_some_and(|provider| ssh::allows_terminal(provider))
     }
 
     /// The protocol has these answered in order, so the connection waits for the answer.
@@ -290,8 +278,8 @@ impl server::Handler for Handler {
         modes: &[(Pty, u32)],
         server: &mut server::Session,
     ) -> Result<(), Error> {
-        let length = terminal.len() + size_of_val(modes);
-        if self.offers_terminal() { self.accept(id, length, server) } else { self.decline(id, length, server) }
+        // After a no, ssh would exit and show no reason, though it has sent its command. So the command is refused.
+        self.accept(id, terminal.len() + size_of_val(modes), server)
     }
 
     async fn env_request(

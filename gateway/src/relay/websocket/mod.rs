@@ -227,6 +227,8 @@ impl Socket {
             return Ok(message);
         }
         let (active, mut report) = (self.session.gateway.active(), self.message_report());
+        // Its capture must be masked with the values that it is searched for.
+        active.refresh_leaks().await;
         let log = self.capture_call(&active, &mut report, &message);
         let mut call = MessageCall::new(self, message);
         match path::admit(&self.session, &active, &mut call, &mut report).await {
