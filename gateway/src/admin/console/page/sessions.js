@@ -141,14 +141,18 @@ async function lifetimeOf(session, namesakes) {
   const { name, created, ended } = session;
   const rough = { since: created, before: ended && shifted(ended, END_SECONDS) };
   if (namesakes.length === 1) return rough;
-  const startsNear = async (time) => {
-    const near = { kind: "acts", session: name, since: time, before: shifted(time, END_SECONDS) };
+  const startsNear = async (time, since = time) => {
+    const near = { kind: "acts", session: name, since, before: shifted(time, END_SECONDS) };
     const { rows } = await get("/v1/activity/history", near);
     return rows.filter(({ outcome }) => outcome === "started").map((row) => row.time).reverse();
   };
-  // The list is newest first.
-  const olderInSameSecond = namesakes.slice(namesakes.indexOf(session) + 1).filter((one) => one.created === created);
-  const since = (await startsNear(created))[olderInSameSecond.length];
+  // The list is newest first. A start may be recorded in the second after its session was made, so the starts are
+  // counted from the first of the namesakes that followed each other so closely.
+  const own = namesakes.indexOf(session);
+  const followsClosely = (index) => Date.parse(namesakes[index].created) - Date.parse(namesakes[index + 1].created) <= 1000;
+  let first = own;
+  while (first + 1 < namesakes.length && followsClosely(first)) first += 1;
+  const since = (await startsNear(created, namesakes[first].created))[first - own];
   if (!since) return rough;
   const nextStart = ended && (await startsNear(ended)).find((time) => time > since);
   return { since, before: nextStart ?? rough.before };
