@@ -67,8 +67,14 @@ fn connections_packets_and_failures_are_summed_up_too() {
 fn forwarded_connections_are_counted_with_their_port() {
     isolated(|world| {
         world.configure("");
-        let _server = std::net::TcpListener::bind("127.0.0.1:5001").unwrap();
-        let script = "for _ in 1 2; do curl -sm 0.5 http://localhost:5001/; done; true";
+        let server = std::net::TcpListener::bind("127.0.0.1:5001").unwrap();
+        std::thread::spawn(move || {
+            for mut stream in server.incoming().flatten() {
+                let _ = stream.shutdown(std::net::Shutdown::Write);
+                let _ = std::io::copy(&mut stream, &mut std::io::sink());
+            }
+        });
+        let script = "for _ in 1 2; do curl -sm 60 http://localhost:5001/; done; true";
         let said = run_with(world, &["--host-port", "5001"], script).finish().err;
         assert_eq!(said, "keyweir: 2 forwarded connections\nkeyweir: allowed: localhost:5001 (2×)\n");
     });

@@ -111,6 +111,11 @@ fn a_person_logs_in_at_the_issuer_answers_by_keyboard_and_logs_out() {
 #[test]
 fn a_viewer_finds_their_teams_sessions_and_spending_and_nothing_of_another() {
     isolated(|world| {
+        // The day's budget must not renew before the page shows it.
+        let left_of_day = 86_400 - std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() % 86_400;
+        if left_of_day < 120 {
+            std::thread::sleep(std::time::Duration::from_secs(left_of_day + 1));
+        }
         let _gateway = serve(world, &["viewer", "approver"], "");
         let ask = message_with_tool(world, "custom");
         let label = "ticket=<b>42</b> & \"more\"";

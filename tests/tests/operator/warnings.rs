@@ -20,6 +20,7 @@ fn check_fails_where_run_and_serve_warn_and_go_on() {
         let gateway = world.serve();
         with_typo("sight.test");
         world.keyweir(&["reload"]).finish().ok();
-        assert_holds(&gateway.log(), &["stie.test", "sight.test"]);
+        assert_holds(&gateway.log(), &["stie.test"]);
+        until("the reload's warning", || gateway.log().contains("sight.test").then_some(()));
     });
 }

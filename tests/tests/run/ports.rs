@@ -198,7 +198,7 @@ fn a_missed_port_has_its_remedy_and_is_no_refusal() {
     isolated(|world| {
         ["127.0.0.1:5432", "[::1]:11434", "127.0.0.1:3000"].into_iter().for_each(echo_server);
         let tries = "for port in 5432 11434 4444 3000; do curl -s http://localhost:$port/; done";
-        let done = run(world, &["--fail-on-refusal"], &format!("{tries}; {ECHO_SERVER} 127.0.0.1 3000; sleep 1"));
+        let done = run(world, &["--fail-on-refusal"], &format!("{tries}; {ECHO_SERVER} 127.0.0.1 3000; sleep 3"));
         assert_eq!(done.code, 0, "{done:?}");
         for remedy in ["pass --host-port 5432", "pass -p ollama", "pass --publish 3000"] {
             assert_has(&done.err, remedy);

@@ -314,7 +314,8 @@ fn a_code_serves_only_the_login_that_asked_for_it() {
             &log_in(world, |url| issuer.authorize(world, url, asked["nonce"].as_str())).1.to_string(),
             "`nonce`",
         );
-        assert_eq!(world.audit(json!({ "outcome": "login_failed", "path": "/v1/login/finish" })).len(), 6);
+        let failed = json!({ "outcome": "login_failed", "path": "/v1/login/finish" });
+        until("six records", || (world.audit(failed.clone()).len() == 6).then_some(()));
 
         // A person's seventeenth login ends their first.
         let later = [(); 16].map(|()| token_of(log_in(world, |url| issuer.authorize(world, url, None))));

@@ -48,7 +48,10 @@ fn an_approver_sees_the_query_and_the_body_and_a_viewer_does_not() {
 fn nobody_is_asked_before_a_chunked_upload_has_ended() {
     isolated(|world| {
         world.configure(ASK);
-        let mut run = world.run().args(["curl", "-fsv", "--http1.1", "-T", "-", "https://site.test/"]).background();
+        let mut run = world
+            .run()
+            .args(["curl", "-fsv", "--expect100-timeout", "60", "--http1.1", "-T", "-", "https://site.test/"])
+            .background();
         let mut input = run.child.stdin.take().unwrap();
         input.write_all(b"harmless").unwrap();
         until("the gateway to read the body", || run.log().contains("100 Continue").then_some(()));

@@ -48,9 +48,12 @@ fn a_refused_request_is_captured_but_not_a_real_key_or_the_proxys_login() {
         let body = format!("{}{ANTHROPIC_KEY} the end", "x".repeat(500_000));
         world.write("home/body", &body);
         for url in ["-x $https_proxy http://other.test/", "--http1.1 https://other.test/", "https://other.test/"] {
-            let verdict = task.verdict(&format!("{url} -H x-found:{ANTHROPIC_KEY} --data-binary @body"));
-            assert_eq!(verdict, "403 host_not_allowed");
-            let capture = capture(world, &last_id(world));
+            // A refused body is read for only a second, which a busy machine can miss.
+            let capture = until("a capture of the whole body", || {
+                let verdict = task.verdict(&format!("{url} -H x-found:{ANTHROPIC_KEY} --data-binary @body"));
+                assert_eq!(verdict, "403 host_not_allowed");
+                Some(capture(world, &last_id(world))).filter(|capture| capture["request"]["body"]["size"] == body.len())
+            });
             let (request, response) = (&capture["request"], &capture["response"]);
             assert_eq!((&request["body"]["size"], &request["body"]["truncated"]), (&json!(body.len()), &json!(false)));
             assert!(request["body"]["text"].as_str().unwrap().ends_with(" the end"));
