@@ -98,8 +98,8 @@ fn a_secret_leaves_neither_in_a_command_nor_in_its_input() {
             assert!(done.code == 126 && done.out.is_empty() && done.err.contains("PAYMENTS_KEY"), "{done:?}");
         }
         assert_refused(workload.sh("rsync copy box.test:out"), "secret_in_request");
-        // The secret lies many packets into the archive.
-        let packed = "head -c 300000 /dev/urandom >noise; seq 999 | cat - copy >late; tar cz noise late";
+        // The secret lies more than a window into the archive.
+        let packed = "seq 600000 >numbers; tar cz numbers copy";
         assert_refused(workload.sh(&format!("{packed} | ssh box.test tee archive >/dev/null")), "PAYMENTS_KEY");
         workload.sh("echo harmless >plain; rsync plain box.test:plain").ok();
         assert_eq!(sshd.sh(&format!("grep -rl {value} . || true")), "");
