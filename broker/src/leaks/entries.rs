@@ -15,13 +15,17 @@ pub(super) struct Entry {
     /// `None` for a value that stands alone.
     pub name: Option<String>,
     pub value: String,
-    /// Whether its line is a comment.
-    pub is_commented: bool,
+    /// Whether it is in a comment, a shell's default or a list. Those mostly hold examples and settings.
+    pub is_aside: bool,
 }
 
 impl Entry {
     fn new(name: Option<&str>, value: &str) -> Self {
-        Self { name: name.map(Into::into), value: value.into(), is_commented: false }
+        Self { name: name.map(Into::into), value: value.into(), is_aside: false }
+    }
+
+    fn aside(self) -> Self {
+        Self { is_aside: true, ..self }
     }
 }
 
@@ -84,14 +88,13 @@ fn read_entry<'a>(text: &'a str, entries: &mut Vec<Entry>) -> &'a str {
     if is_section {
         return after_line;
     }
-    let (name, value) = match split_name(line) {
-        Some((name, value)) => (Some(name), value.trim_start()),
-        None => (None, line.strip_prefix("- ").unwrap_or(line)),
-    };
+    let (name, value) = split_name(line).map_or((None, line), |(name, value)| (Some(name), value.trim_start()));
     let from_value = &text[line.len() - value.len()..];
+    // Adds one reading of the line, and any value that lies within that.
     let mut add = |value: &str| {
-        let readings = [value.trim()].into_iter().chain(default_within(value.trim()));
-        entries.extend(readings.map(|value| Entry::new(name, value)));
+        entries.push(Entry::new(name, value.trim()));
+        let within = default_within(value.trim()).or_else(|| value.strip_prefix("- "));
+        entries.extend(within.map(|within| Entry::new(name, within.trim().trim_matches(QUOTES)).aside()));
     };
     if let Some((quoted, after)) = split_quoted(from_value) {
         add(quoted);
@@ -121,19 +124,22 @@ fn read_entry<'a>(text: &'a str, entries: &mut Vec<Entry>) -> &'a str {
 /// The readings of a variable that has been commented out, as an older or a production key often is.
 fn read_comment(line: &str) -> Vec<Entry> {
     let line = line.trim_start_matches(|first: char| COMMENT_MARKS.contains(&first) || first.is_whitespace());
+    // Prose has its labels too, as in `See: …`.
+    let is_variable =
+        |name: &str| name.contains('_') || line.split_once('=').is_some_and(|(start, _)| start.trim() == name);
     let mut entries = Vec::new();
-    if split_name(line).is_some() {
+    if split_name(line).is_some_and(|(name, _)| is_variable(name)) {
         read_entry(line, &mut entries);
     }
-    entries.iter_mut().for_each(|entry| entry.is_commented = true);
-    entries
+    entries.into_iter().map(Entry::aside).collect()
 }
 
 /// An unquoted value without what a program may take for syntax: an INI comment, a second variable, a `;` or `,`, or
 /// the quote that closes `"NAME=value"`.
 fn without_what_follows(value: &str) -> &str {
+    let is_variable = |text| split_name(text).is_some_and(|(name, _)| is_upper_case(name));
     let value = match value.split_once(char::is_whitespace) {
-        Some((first, rest)) if rest.trim_start().starts_with(';') || split_name(rest).is_some() => first,
+        Some((first, rest)) if rest.trim_start().starts_with(';') || is_variable(rest) => first,
         _ => value,
     };
     value.trim_end().trim_end_matches([';', ',']).trim_end_matches(QUOTES)
@@ -142,7 +148,7 @@ fn without_what_follows(value: &str) -> &str {
 /// The default in a shell's `${NAME:-default}` or `${NAME:=default}`.
 fn default_within(value: &str) -> Option<&str> {
     let (_, default) = value.strip_prefix("${")?.strip_suffix('}')?.split_once(':')?;
-    Some(default.strip_prefix(['-', '='])?.trim_matches(QUOTES))
+    default.strip_prefix(['-', '=']).filter(|default| !default.contains('}'))
 }
 
 /// The halves of `NAME=VALUE`, `export NAME = VALUE` or `name: value`.

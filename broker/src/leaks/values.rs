@@ -13,6 +13,8 @@ use crate::{Error, Secret, secret::MIN_SECRET_LENGTH};
 
 /// From this length, a value counts without a name or a look that marks it as a secret.
 const LONG: usize = 16;
+/// Longer than names such as `secp256k1`.
+const MIN_RUN_IN_ASIDE: usize = 12;
 /// A longer value is looked for in parts of this length, so that a stream need not be held back by more.
 const MAX_NEEDLE_LENGTH: usize = 1024;
 const MAX_NAME_LENGTH: usize = 80;
@@ -72,10 +74,10 @@ pub(super) fn of_file(file_name: &str, content: &[u8]) -> Result<Values, Error> 
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let entries = entries::parse(&text);
     let is_one_value = text.trim().lines().count() == 1 && entries::of_json(&text).is_none();
-    let mut values = Values::default();
+    let (mut values, mut asides) = (Values::default(), Vec::new());
     let mut seen = HashSet::new();
-    for Entry { name, value, is_commented } in entries.iter().filter(|entry| seen.insert(*entry)) {
-        if value.contains(char::REPLACEMENT_CHARACTER) && !is_utf8 && !is_commented {
+    for Entry { name, value, is_aside } in entries.iter().filter(|entry| seen.insert(*entry)) {
+        if value.contains(char::REPLACEMENT_CHARACTER) && !is_utf8 && !is_aside {
             return Err("a value in it is not UTF-8; save it as UTF-8".into());
         }
         let role = name.as_deref().map_or(if is_one_value { Role::Secret } else { Role::Unknown }, role_of);
@@ -83,8 +85,8 @@ pub(super) fn of_file(file_name: &str, content: &[u8]) -> Result<Values, Error> 
             Some(name) => Label { kind: LabelKind::Variable, name },
             None => of_file.clone(),
         };
-        if *is_commented {
-            values.needles.extend(needles(&label, commented_secret_parts(role, value)));
+        if *is_aside {
+            asides.extend(needles(&label, secret_parts_of_aside(role, value)));
             continue;
         }
         let found = needles(&label, secret_parts(role, value));
@@ -98,6 +100,8 @@ pub(super) fn of_file(file_name: &str, content: &[u8]) -> Result<Values, Error> 
     for needle in &values.needles {
         values.weak.remove(&needle.label.name);
     }
+    // A strong value in a comment does not make up for a weak one in use.
+    values.needles.extend(asides);
     Ok(values)
 }
 
@@ -141,8 +145,6 @@ fn secret_parts(role: Role, value: &str) -> Vec<Vec<u8>> {
     if let Some(parts) = secret_parts_of_url(value) {
         return parts;
     }
-    // A URL may have a space in its query, or stand in a command.
-    let of_urls = value.split_whitespace().filter(|word| word.contains('@')).filter_map(secret_parts_of_url).flatten();
     // Each long line is looked for alone, so that neither indentation nor the kind of line end hides the value.
     let long_lines: Vec<&str> = value.lines().map(str::trim).filter(|line| line.len() >= LONG).collect();
     let texts = if long_lines.is_empty() { vec![value] } else { long_lines };
@@ -151,16 +153,16 @@ fn secret_parts(role: Role, value: &str) -> Vec<Vec<u8>> {
     let token = ["Bearer ", "Basic ", "Token "].iter().find_map(|scheme| value.strip_prefix(scheme));
     parts.extend(token.filter(|token| counts(role, token)).map(Into::into));
     parts.extend(passwords_within(value).into_iter().filter(|it| counts(Role::Secret, it)).map(Into::into));
-    parts.extend(of_urls);
+    // A URL may have a space in its query, or stand in a command.
+    let with_login = value.split_whitespace().filter(|word| word.contains('@'));
+    parts.extend(with_login.filter_map(secret_parts_of_url).flatten());
     parts
 }
 
-/// Comments are full of examples, so only what looks random counts there, under a secret's name or in a URL's login.
-fn commented_secret_parts(role: Role, value: &str) -> Vec<Vec<u8>> {
-    let has_login = value.contains("://") && value.contains('@');
-    let mut parts = if role == Role::Secret || has_login { secret_parts(role, value) } else { Vec::new() };
-    parts.retain(|part| has_random_run(&String::from_utf8_lossy(part), MIN_SECRET_LENGTH));
-    parts
+/// In a comment, a default or a list, only what looks random counts.
+fn secret_parts_of_aside(role: Role, value: &str) -> Vec<Vec<u8>> {
+    let looks_random = |part: &str| has_random_run(part, MIN_RUN_IN_ASIDE) && !part.contains("EXAMPLE");
+    secret_parts(role, value).into_iter().filter(|part| looks_random(&String::from_utf8_lossy(part))).collect()
 }
 
 /// A URL's password, and the random parts of its user, path and query. `None` if the value is no URL.
@@ -220,8 +222,10 @@ fn passwords_within(value: &str) -> Vec<&str> {
 fn password_before_server(value: &str) -> Option<&str> {
     let (login, server) = value.rsplit_once('@').filter(|_| !value.contains("://"))?;
     let has_port = server.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-    // A mail address or an image's digest has neither a port nor a path.
-    login.split_once(':').filter(|_| has_port || server.contains('/')).map(|(_, password)| password)
+    let (user, password) = login.split_once(':')?;
+    let is_scheme = ["jdbc", "mailto", "sip", "sips"].contains(&user);
+    // An image's digest has neither a port nor a path.
+    (!is_scheme && (has_port || server.contains('/'))).then_some(password)
 }
 
 fn counts(role: Role, value: &str) -> bool {
@@ -369,6 +373,7 @@ mod tests {
             "api_keys:\n  - Zq8vK2mXp4Lw",
             "machine git.example login me password \"Zq8vK2mXp4Lw\"",
             "# API_KEY=Zq8vK2mXp4Lw",
+            "; token = Zq8vK2mXp4Lw",
             "#DB_URL='postgres://app:Zq8vK2mXp4Lw@db/app'",
             "DB_URL=app:Zq8vK2mXp4Lw@tcp(db:3306)/app",
             "DB_URL=app:Zq8vK2mXp4Lw@db:5432",
@@ -381,11 +386,32 @@ mod tests {
     }
 
     #[test]
-    fn examples_in_comments_do_not_count() {
-        let text = "# API_KEY=paste-the-key-from-the-portal\n# DB_URL=postgres://user:pass@localhost/app\n\
-            # since: a1b2c3d4e5f6a7b8\n#TOKEN=\nCONTACT_EMAIL=mailto:notifications@corp.example\n";
-        let values = of_file("file", text.as_bytes()).unwrap();
-        assert!(values.needles.is_empty() && values.weak.is_empty(), "{:?}", found(text));
+    fn examples_and_settings_in_comments_defaults_and_addresses_do_not_count() {
+        for line in [
+            "# API_KEY=paste-the-key-from-the-portal",
+            "# DB_URL=postgres://user:password1@localhost/app",
+            "# See: https://blog.example/@someone/env-files-8f3a2b1c9d4e?from=readme",
+            "# JWT_KEY_CURVE=secp256k1",
+            "# CLOUD_KEY_ID=MADEUP7FODNN7EXAMPLE",
+            "#TOKEN=",
+            "AUTH_METHOD=${AUTH_METHOD:-internal}",
+            "TOKEN_TTL=${TOKEN_TTL:-3600}",
+            "AUTH_ADDR=${AUTH_HOST:-localhost}:${AUTH_PORT:-9999}",
+            "SIP_URI=sip:conference@pbx.example:5060",
+            "DB_URL=jdbc:oracle:thin:@localhost:1521/app",
+        ] {
+            let values = of_file("file", format!("DEBUG=1\n{line}").as_bytes()).unwrap();
+            assert!(values.needles.is_empty() && values.weak.is_empty(), "{line}");
+        }
+        let found = found("OPTIONS=--enable-source-maps --heap=4096\nhosts:\n  - host.docker.internal");
+        assert!(!found.contains(&"OPTIONS --enable-source-maps".into()), "{found:?}");
+        assert!(!found.contains(&"file host.docker.internal".into()), "{found:?}");
+    }
+
+    #[test]
+    fn a_weak_value_is_named_though_a_strong_one_is_commented_out() {
+        let values = of_file("file", b"# DB_PASSWORD=Zq8vK2mXp4Lw\nDB_PASSWORD=tiny").unwrap();
+        assert_eq!((values.needles.len(), Vec::from_iter(values.weak)), (1, vec!["DB_PASSWORD".into()]));
     }
 
     #[test]
