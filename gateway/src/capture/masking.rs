@@ -24,7 +24,7 @@ impl Masking {
     ///
     /// `watchlist` is the one in force. It may have gained values while a socket or a stream was open.
     pub(super) fn apply(&self, part: &mut Part, body: &mut Vec<u8>, watchlist: Option<&Watchlist>) -> bool {
-        let renewed = watchlist.and_then(|watchlist| self.search.renewed(watchlist));
+        let renewed = watchlist.and_then(|watchlist| self.search.renewed(watchlist.finder()));
         let search = renewed.as_ref().unwrap_or(&self.search);
         let note_encoding = |slot: &OnceLock<String>, headers: &[Header]| {
             slot.get_or_init(|| Header::values(headers, "content-encoding").collect::<Vec<_>>().join(", "));

@@ -51,8 +51,9 @@ static IS_WORD_BYTE: LazyLock<[bool; 256]> = LazyLock::new(|| std::array::from_f
 
 /// What to look for in one session's calls.
 pub struct Search {
-    /// The first is the watchlist's.
     finders: Vec<Arc<Finder>>,
+    /// How many of them it began with. [`Self::renewed`] adds one.
+    original_finders: usize,
     has_patterns: bool,
     placeholders: Vec<Arc<Placeholder>>,
     /// The names of the values and patterns that may leave.
@@ -85,8 +86,16 @@ impl Search {
             alphabet[usize::from(*byte)] = true;
         }
         let shortest = finders.iter().filter_map(|finder| finder.shortest()).fold(MIN_WORD_LENGTH, usize::min);
-        let mut search =
-            Self { finders, has_patterns, placeholders, allowed, alphabet, shortest, dull_escapes: ByteSet::default() };
+        let mut search = Self {
+            original_finders: finders.len(),
+            finders,
+            has_patterns,
+            placeholders,
+            allowed,
+            alphabet,
+            shortest,
+            dull_escapes: ByteSet::default(),
+        };
         let dull = COMMON_ESCAPES.into_iter().filter(|(_, byte)| !search.is_in_value(*byte));
         search.dull_escapes = dull.map(|(letter, _)| letter).collect();
         search
@@ -103,14 +112,14 @@ impl Search {
         )
     }
 
-    /// The same search with the values that `watchlist` has now. `None` if they have not changed.
-    pub fn renewed(&self, watchlist: &Watchlist) -> Option<Self> {
-        let (newest, (listed, others)) = (watchlist.finder(), self.finders.split_first()?);
-        if Arc::ptr_eq(listed, &newest) {
+    /// A search for the values that this one began with, and for those of `newest`. `None` if that is no change.
+    pub fn renewed(&self, newest: Arc<Finder>) -> Option<Self> {
+        if self.finders.iter().any(|finder| Arc::ptr_eq(finder, &newest)) {
             return None;
         }
-        let finders = [&[newest], others].concat();
-        Some(Self::new(finders, self.has_patterns, self.placeholders.clone(), self.allowed.clone()))
+        let finders = [&self.finders[..self.original_finders], &[newest]].concat();
+        let search = Self::new(finders, self.has_patterns, self.placeholders.clone(), self.allowed.clone());
+        Some(Self { original_finders: self.original_finders, ..search })
     }
 
     /// Searches a text that is whole.

@@ -238,6 +238,15 @@ fn a_compressed_body_or_message_with_a_secret_is_masked_whole() {
 }
 
 #[test]
+fn a_renewed_search_keeps_its_first_values_and_does_not_grow() {
+    let finder_of = |index: usize| search_for(&VALUES[index..=index]).finders.remove(0);
+    let newest = finder_of(2);
+    let renewed = search_for(&VALUES[..1]).renewed(finder_of(1)).unwrap().renewed(newest.clone()).unwrap();
+    assert_eq!([0, 1, 2].map(|index| renewed.find(VALUES[index].1.as_bytes()).is_some()), [true, false, true]);
+    assert!(renewed.renewed(newest).is_none());
+}
+
+#[test]
 fn a_stream_of_lines_is_not_held_up() {
     let mut stream = StreamSearch::new(search_for(&VALUES[..2]).into());
     for line in ["ping\n", "{\"a\":1}\r\n", "two words "] {

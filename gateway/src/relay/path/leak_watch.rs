@@ -55,7 +55,8 @@ impl LeakWatch {
         }
     }
 
-    /// Has the listed files looked at for as long as the guard lives. Otherwise only a new call would do that.
+    /// Has the listed files looked at for as long as the guard lives, so that [`Self::renew`] finds their changes.
+    /// Otherwise only a new call would look.
     pub fn follow_files(&self) -> DropGuard {
         let (gateway, ended) = (self.session.gateway.clone(), CancellationToken::new());
         let guard = ended.clone().drop_guard();
@@ -70,7 +71,7 @@ impl LeakWatch {
     /// Takes in the values that have been listed since the call began.
     pub fn renew(&mut self) {
         let active = self.session.gateway.active();
-        if let Some(search) = active.leaks.as_ref().and_then(|watchlist| self.search.renewed(watchlist)) {
+        if let Some(search) = active.leaks.as_ref().and_then(|watchlist| self.search.renewed(watchlist.finder())) {
             self.search = search.into();
             self.stream.iter_mut().for_each(|stream| stream.go_on_with(self.search.clone()));
         }

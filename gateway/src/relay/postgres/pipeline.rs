@@ -141,6 +141,7 @@ impl Pipeline {
     /// Follows a message of the server's, given the start of its body. It returns an error to send in its place.
     pub fn hear(&mut self, tag: u8, start: &[u8]) -> Option<Bytes> {
         let sent = self.pending.front()?.sent;
+        // A notice or a setting's report may come before the verdict on a commit.
         if sent != Sent::Sync || matches!(tag, b'E' | b'Z') {
             let has_commit_failed = sent == Sent::Sync && tag == b'E';
             finish(self.uncommitted.take(), if has_commit_failed { StatusCode::BAD_REQUEST } else { StatusCode::OK });
@@ -157,6 +158,10 @@ impl Pipeline {
                 self.complete_statement(start);
                 self.pending.pop_front();
                 self.uncommitted = self.running.take();
+                // A cursor's client may now be idle for long, and its statement has not ended.
+                if tag == b's' {
+                    finish(self.uncommitted.take(), StatusCode::OK);
+                }
             }
             (b'G', _) => self.is_copying = true,
             (b'E', sent) => return self.fail(sent, start),

@@ -278,7 +278,7 @@ impl server::Handler for Handler {
         modes: &[(Pty, u32)],
         server: &mut server::Session,
     ) -> Result<(), Error> {
-        // After a no, ssh would exit and show no reason, though it has sent its command. So the command is refused.
+        // After a no, ssh would exit and show no reason. So `check_terminal` refuses the command instead.
         self.accept(id, terminal.len() + size_of_val(modes), server)
     }
 
