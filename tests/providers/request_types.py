@@ -200,7 +200,7 @@ def installed() -> list[Api]:
     # These have no SDK of their own, and name OpenAI's and Anthropic's as theirs.
     chat, responses, messages = openai[4][1], openai[0][1], anthropic[1][1]
     azure = [("deployments/m/chat/completions", chat), ("v1/responses", responses)]
-    deepseek = [("chat/completions", chat), ("anthropic/v1/messages", anthropic[0][1])]
+    deepseek = [("chat/completions", chat), ("responses", responses), ("anthropic/v1/messages", anthropic[0][1])]
     claude_on_vertex = [("anthropic/models/m:rawPredict", messages)]
     vertex = "https://aiplatform.googleapis.com/v1/projects/p/locations/global/publishers/"
     xai = of_protobuf(chat_pb2.GetCompletionsRequest.DESCRIPTOR)

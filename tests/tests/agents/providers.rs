@@ -20,6 +20,9 @@ fn each_provider_refuses_its_own_ways_out() {
         let link = json!({ "messages": [{ "content": [{ "type": "resource_link", "uri": "https://out.example" }] }] });
         let stored = json!({ "instances": [{ "image": { "gcs_uri": "gs://out/a" } }] });
         let embed = "POST https://aiplatform.googleapis.com/v1/publishers/google/models/an-embedding:predict";
+        let audio = |audio: Value| json!({ "messages": [{ "content": [{ "input_audio": audio }] }] });
+        let (mistral, gitlab) = ("https://api.mistral.ai/v1", "https://gitlab.com/api/v4/projects/42");
+        let video = json!({ "generationConfig": { "responseFormat": [{ "video": { "gcsUri": "gs://out/a" } }] } });
         let project = "GET https://gitlab.com/api/v4/projects/acme%2Fapp";
         for (request, body, expected) in [
             (
@@ -29,7 +32,13 @@ fn each_provider_refuses_its_own_ways_out() {
             ),
             ("POST https://api.x.ai/v1/chat/completions", json!({ "deferred": true }), "server_tool"),
             ("POST https://api.mistral.ai/v1/chat/completions", link, "remote_content"),
+            (&format!("POST {mistral}/chat/completions"), audio(json!("https://out.example/a.mp3")), "remote_content"),
+            (&format!("POST {mistral}/chat/completions"), audio(json!("AAAA")), "allow"),
+            (&format!("POST {mistral}/chat/completions"), audio(json!({ "data": "AAAA", "format": "wav" })), "allow"),
             (embed, stored, "remote_content"),
+            (&embed.replace("predict", "generateContent"), video, "remote_content"),
+            (&format!("POST {gitlab}/repository/files/git-upload-pack"), json!({}), "endpoint_not_allowed"),
+            (&format!("GET {gitlab}/dependency_proxy/packages/maven/a/b.jar"), Value::Null, "endpoint_not_allowed"),
             ("POST https://resource.test/openai/deployments/m/chat/completions", json!({}), "allow"),
             (
                 "POST https://resource.test/openai/deployments/n/chat/completions",
@@ -48,6 +57,38 @@ fn each_provider_refuses_its_own_ways_out() {
 }
 
 #[test]
+fn priority_service_needs_its_surcharge_however_it_is_asked_for() {
+    isolated(|world| {
+        let prices = "[budget]\nmoney = 5\n[prices]\nm = { input = 1, output = 1 }\n";
+        world.configure(&format!("{prices}[providers.mistral]\n[providers.vertex]"));
+        for (tier, expected) in [("auto", "budget_spent"), ("standard_only", "allow")] {
+            let body = json!({ "model": "m", "service_tier": tier });
+            assert_eq!(verdict(world, "POST https://api.mistral.ai/v1/chat/completions", body), expected);
+        }
+        let vertex = "POST https://aiplatform.googleapis.com/v1/publishers/google/models/m:generateContent";
+        for (kind, expected) in [("priority", "budget_spent"), ("flex", "allow")] {
+            let request = format!("{vertex} -H x-vertex-ai-llm-shared-request-type:{kind}");
+            assert_eq!(verdict(world, &request, json!({})), expected);
+        }
+    });
+}
+
+#[test]
+fn azure_is_sent_no_other_deployment_and_a_forge_no_other_type_of_body() {
+    isolated(|world| {
+        let azure = "[providers.azure]\nhosts = ['resource.test']\nsecret = 'env:OTHER_KEY'\n";
+        world.configure(&format!("{azure}[providers.gitlab]"));
+        let spilling = "https://resource.test/openai/v1/responses -H x-ms-spillover-deployment:large";
+        for request in [spilling, "https://gitlab.com/acme/app/-/create/main/git-upload-pack"] {
+            world.sh(&format!(r#"curl -s {request} --json '{{"model":"m"}}'"#)).ok();
+        }
+        let seen = world.origin.seen();
+        assert_eq!(seen[0].header("x-ms-spillover-deployment"), "");
+        assert_eq!(seen[1].header("content-type"), "application/x-git-upload-pack-request");
+    });
+}
+
+#[test]
 fn a_provider_that_a_user_wrote_before_its_name_was_built_in_stays_as_written() {
     isolated(|world| {
         let groq = "[providers.groq]\nhosts = ['groq.test']\nallow = ['POST /**']\n";
@@ -60,11 +101,21 @@ fn a_provider_that_a_user_wrote_before_its_name_was_built_in_stays_as_written() 
 #[test]
 fn deepseeks_cache_hits_are_counted_apart() {
     isolated(|world| {
-        let counts =
-            json!({ "prompt_tokens": 11, "prompt_cache_hit_tokens": 8, "completion_tokens": 7, "total_tokens": 18 });
-        world.origin.route("*", move |_| std::future::ready(json_reply(200, &json!({ "usage": counts }))));
         world.configure("[providers.deepseek]\nsecret = 'env:OTHER_KEY'");
-        world.sh(r#"curl -fs https://api.deepseek.com/chat/completions -d '{"model":"m"}'"#).ok();
-        world.record(json!({ "event": "response", "usage": usage(3, 7, 8, 0) }));
+        let chat =
+            json!({ "prompt_tokens": 11, "prompt_cache_hit_tokens": 8, "completion_tokens": 7, "total_tokens": 18 });
+        let response =
+            json!({ "input_tokens": 11, "input_tokens_details": { "cached_tokens": 8 }, "output_tokens": 7 });
+        let message = json!({ "input_tokens": 3, "cache_read_input_tokens": 8, "output_tokens": 7 });
+        for (path, answer) in [
+            ("/chat/completions", json!({ "usage": chat })),
+            ("/responses", json!({ "usage": response })),
+            ("/v1/responses", json!({ "response": { "usage": response } })),
+            ("/anthropic/v1/messages", json!({ "usage": message })),
+        ] {
+            world.origin.route(path, move |_| std::future::ready(json_reply(200, &answer)));
+            world.sh(&format!(r#"curl -fs https://api.deepseek.com{path} -d '{{"model":"m"}}'"#)).ok();
+        }
+        assert_eq!(world.audit(json!({ "event": "response", "usage": usage(3, 7, 8, 0) })).len(), 4);
     });
 }

@@ -13,6 +13,9 @@ use crate::text::label;
 
 /// Room for about 30,000 refs in one push.
 const MAX_COMMAND_BYTES: usize = 4 << 20;
+/// The types of git's two bodies. Under another, a forge could take one for a call to its API at a path that ends alike.
+pub const FETCH_TYPE: &str = "application/x-git-upload-pack-request";
+pub const PUSH_TYPE: &str = "application/x-git-receive-pack-request";
 /// A packet of the plain side band holds 1000 bytes, with its length and its band.
 const BAND_PAYLOAD: usize = 995;
 /// The refs of a refused push that get the whole message, so that the report is no larger than the commands.
@@ -34,8 +37,10 @@ pub(super) fn check_head(question: &Question<'_>, segments: &[String], notes: &m
     }
     // git sends no other query, and a server might take a repository or a service from one.
     let (repository, writes, next) = match (&segments[..], question.method, query) {
-        ([repository @ .., "info", "refs"], &Method::GET, "" | "service=git-upload-pack")
-        | ([repository @ .., "git-upload-pack"], &Method::POST, "") => (repository, false, Next::Nothing),
+        ([repository @ .., "info", "refs"], &Method::GET, "" | "service=git-upload-pack") => {
+            (repository, false, Next::Nothing)
+        }
+        ([repository @ .., "git-upload-pack"], &Method::POST, "") => (repository, false, Next::Fetch),
         ([repository @ .., "info", "refs"], &Method::GET, "service=git-receive-pack") => {
             (repository, true, Next::Nothing)
         }

@@ -41,6 +41,8 @@ pub enum Next {
     Nothing,
     /// The whole body, by [`Question::check_body`].
     Body,
+    /// Nothing, but the server must take the body for that of a fetch.
+    Fetch,
     /// The commands at the head of a push.
     PushCommands,
     /// The reply, which is this package's index.

@@ -18,7 +18,11 @@ use super::{HttpCall, RequestBody, age, pull_requests::Judged, rewrite::Rewrite}
 use crate::{
     inspect::{
         decode::{Decoder, Step},
-        protocol::{Next, Notes, Question, git::Push, lfs, pull_requests, registry},
+        protocol::{
+            Next, Notes, Question,
+            git::{self, Push},
+            lfs, pull_requests, registry,
+        },
     },
     relay::path::{Context, Permitted},
 };
@@ -44,6 +48,10 @@ pub(super) async fn inspect(
     let judged = Judged { context, permit: &request.permit, headers: &call.head.headers };
     match question.check_head(notes)? {
         Next::Nothing => Ok(notes.has_pages.then_some(Rewrite::Pages)),
+        Next::Fetch => {
+            call.head.headers.insert(CONTENT_TYPE, HeaderValue::from_static(git::FETCH_TYPE));
+            Ok(None)
+        }
         Next::PushCommands => {
             let push = read_push(context, &call.head.headers, &mut call.body).await?;
             notes.subject.refs = push.updates.iter().map(|(name, _)| name.clone()).collect();
@@ -53,6 +61,7 @@ pub(super) async fn inspect(
             if provider.layers().any(is_for_pull_request) {
                 judged.check_push(repository, push).await?;
             }
+            call.head.headers.insert(CONTENT_TYPE, HeaderValue::from_static(git::PUSH_TYPE));
             Ok(None)
         }
         Next::Age { package, item } => {
