@@ -85,7 +85,10 @@ pub struct SocketRules {
     /// The types of the client's messages that prolong one, or cause a successor with the same model.
     #[serde(default)]
     pub continues: Vec<String>,
-    /// The types of the server's messages that end one.
+    /// The types of the server's messages which say that such a message causes no successor.
+    #[serde(default)]
+    pub declines: Vec<String>,
+    /// The types of the server's messages that end a reply.
     pub ends: Vec<String>,
     /// The field, in both directions, that tells apart replies which run side by side.
     pub lane: Option<String>,

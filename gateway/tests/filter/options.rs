@@ -155,3 +155,19 @@ fn a_user_can_add_to_a_shape_and_is_told_of_a_wrong_name() {
     let error = load("[shapes.mine]\nlike = ['anthropic_reqest']").unwrap_err();
     assert!(error.contains("anthropic_request"), "{error}");
 }
+
+#[test]
+fn a_reference_to_an_item_is_stored_input_with_or_without_its_type() {
+    let openai = Rules { metered: true, ..rules("openai", "") };
+    for (item, is_stored) in [
+        ("{'type':'item_reference','id':'msg_1'}", true),
+        ("{'id':'msg_1'}", true),
+        ("{'id':'msg_1','type':null}", true),
+        ("{'id':'msg_1','role':'assistant','content':[]}", false),
+        ("{'id':'rs_1','type':'reasoning','summary':[]}", false),
+    ] {
+        let (_, findings) =
+            openai.send(RESPONSES, text(&format!("{{'model':'m','input':[{item}]}}")).as_bytes()).unwrap();
+        assert_eq!(findings.demand.uses_stored_input, is_stored, "{item}");
+    }
+}

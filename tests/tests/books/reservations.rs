@@ -76,6 +76,43 @@ fn output_that_a_client_got_before_it_hung_up_is_charged() {
 }
 
 #[test]
+fn output_before_an_error_in_mid_stream_is_charged() {
+    isolated(|world| {
+        let start =
+            json!({ "type": "message_start", "message": { "usage": { "input_tokens": 11, "output_tokens": 1 } } });
+        let word = json!({ "type": "content_block_delta", "delta": { "type": "text_delta", "text": "word" } });
+        let error = json!({ "type": "error", "error": { "type": "overloaded_error" } });
+        let events = sse(&[vec![start], vec![word; 500], vec![error]].concat());
+        world.origin.route("/v1/messages", move |_| std::future::ready(reply(200, &SSE, events.clone())));
+        let _gateway = serve(world, BUDGET);
+        let session = Served::create(world, "task", &[]);
+        finish(world, async { assert_eq!(ask(&mut session.client(HOST, H2).await, 900).await.status, 200) });
+        assert_eq!(session.spent()["tokens"], 11 + 1 + 500);
+    });
+}
+
+#[test]
+fn a_request_that_has_left_is_charged_though_the_gateway_answers_with_its_own_error() {
+    isolated(|world| {
+        world.origin.route("/v1/messages", |seen| async move {
+            match seen.json()["max_tokens"].as_u64().unwrap() {
+                1 => json_reply(529, &json!({ "type": "error", "error": {} })),
+                2 => reply(200, &[("content-encoding", "unknown")], "unreadable"),
+                _ => std::future::pending().await,
+            }
+        });
+        let _gateway = serve(world, &format!("[limits]\nfirst_byte = '3s'\n{BUDGET}"));
+        for (case, status, is_charged) in [(1, 529, false), (2, 502, true), (3, 504, true)] {
+            let session = Served::create(world, &format!("task-{case}"), &[]);
+            finish(world, async { assert_eq!(ask(&mut session.client(HOST, H2).await, case).await.status, status) });
+            world.record(json!({ "event": "response", "status": status }));
+            let estimate = world.origin.seen()[0].body.len() / 4;
+            assert_eq!(session.spent()["tokens"], if is_charged { estimate } else { 0 }, "{status}");
+        }
+    });
+}
+
+#[test]
 fn a_request_under_way_at_a_kill_is_charged_what_it_reserved() {
     isolated(|world| {
         let _gate = gated_model(world, 10);

@@ -1,5 +1,7 @@
 //! The Responses API's WebSocket. The test plays both ends.
 
+use std::time::Duration;
+
 use futures_util::{SinkExt, StreamExt};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -187,6 +189,85 @@ fn replies_are_charged_to_their_own_messages_until_the_budget_is_spent() {
 }
 
 #[test]
+fn output_is_charged_whatever_error_comes_before_the_hang_up() {
+    isolated(|world| {
+        let delta = json!({ "type": "response.output_text.delta", "delta": "word".repeat(100) });
+        let error = json!({ "type": "error", "status": 400, "error": { "message": "no such response" } });
+        let interrupt = json!({ "type": "response.interrupt", "response_id": "stale" });
+        let prices = "[prices]\nm = { input = 0, output = 1e6 }\n";
+        session(world, &format!("{prices}{OPENAI}"), async |workload| {
+            // The error is about the interruption, about the reply, or about a second request.
+            for (between, status) in
+                [(Some(interrupt), json!(null)), (None, json!(400)), (Some(create("m")), json!(null))]
+            {
+                let (mut near, mut far) = open(world, workload).await;
+                let socket = world.audit(json!({ "event": "request", "socket": null })).pop().unwrap()["id"].clone();
+                pass(&mut near, &mut far, create("m")).await;
+                pass(&mut far, &mut near, delta.clone()).await;
+                if let Some(message) = between {
+                    pass(&mut near, &mut far, message).await;
+                }
+                pass(&mut far, &mut near, error.clone()).await;
+                pass(&mut far, &mut near, delta.clone()).await;
+                drop(near);
+
+                let of_socket = world.record(json!({ "event": "response", "id": socket }));
+                let first = world.record(json!({ "event": "request", "socket": socket }));
+                let first = world.record(json!({ "event": "response", "id": first["id"] }));
+                let cost = |record: &Value| record["cost"].as_f64().unwrap_or(0.0);
+                assert_eq!((&first["status"], cost(&first) + cost(&of_socket)), (&status, 200.0));
+            }
+        });
+    });
+}
+
+#[test]
+fn a_steer_that_causes_no_reply_gives_back_its_reservation() {
+    isolated(|world| {
+        session(world, &format!("[budget]\ntokens = 1000\n{OPENAI}"), async |workload| {
+            let (mut near, mut far) = open(world, workload).await;
+            let short = with(create("m"), "max_output_tokens", json!(5));
+            pass(&mut near, &mut far, short.clone()).await;
+            pass(&mut near, &mut far, json!({ "type": "response.steer", "input": "shorter" })).await;
+            pass(&mut far, &mut near, completed(5)).await;
+            pass(&mut far, &mut near, json!({ "type": "response.steer.pending" })).await;
+
+            let (mut other, mut far) = open(world, workload).await;
+            assert_eq!(pass(&mut other, &mut far, short.clone()).await, short);
+        });
+    });
+}
+
+#[test]
+fn a_side_that_pings_and_reads_no_pong_is_not_read_either() {
+    /// Whether the sender is held up before it has sent far more than the sockets' buffers hold.
+    async fn is_held_up(from: &mut WebSocketStream<impl Stream>, to: &mut WebSocketStream<impl Stream>) -> bool {
+        let ping = async {
+            for _ in 0..1_000_000 {
+                let sent = tokio::time::timeout(Duration::from_secs(2), from.send(Message::Ping(vec![0; 125].into())));
+                if sent.await.is_err() {
+                    return true;
+                }
+            }
+            false
+        };
+        tokio::select! {
+            is_held_up = ping => is_held_up,
+            _ = to.count() => panic!("the socket has ended"),
+        }
+    }
+
+    isolated(|world| {
+        session(world, OPENAI, async |workload| {
+            let (mut near, mut far) = open(world, workload).await;
+            assert!(is_held_up(&mut near, &mut far).await);
+            let (mut near, mut far) = open(world, workload).await;
+            assert!(is_held_up(&mut far, &mut near).await);
+        });
+    });
+}
+
+#[test]
 fn messages_count_against_the_rate_limit() {
     isolated(|world| {
         session(world, &format!("{OPENAI}rate_limit = '2/day'"), async |workload| {
@@ -204,7 +285,7 @@ fn a_message_past_a_limit_closes_its_socket_and_an_idle_socket_keeps_its_share()
     isolated(|world| {
         session(
             world,
-            &format!("[limits]\nbody = '64KiB'\nbodies_per_session = '128KiB'\n{OPENAI}"),
+            &format!("[limits]\nbody = '64KiB'\nbodies_per_session = '256KiB'\n{OPENAI}"),
             async |workload| {
                 let of_size = |size| with(create("m"), "input", json!("a".repeat(size)));
                 let closing = async |size| {

@@ -18,6 +18,8 @@ use crate::{audit::record::Usage, text::label};
 
 /// The usual length of a token of English or code. Estimates use it.
 pub const BYTES_PER_TOKEN: u64 = 4;
+/// Where model APIs put an error, at the top of a reply or an event.
+const ERROR_KEY: &[u8] = b"error";
 
 /// Reads token counts from a reply as it passes, in constant memory.
 pub struct Meter {
@@ -26,6 +28,7 @@ pub struct Meter {
     picker: Picker,
     usage: Option<Usage>,
     model: Option<String>,
+    has_error: bool,
 }
 
 /// What a reply has told so far.
@@ -36,13 +39,15 @@ pub struct Reading {
     pub model: Option<String>,
     /// An estimate of the output tokens that came after the last count.
     pub unreported_output: u64,
+    /// Whether it holds an error, as the last event of a stream that has failed does.
+    pub has_error: bool,
 }
 
 impl Meter {
     /// JSON, lists of JSON and SSE are read alike; only AWS's binary stream needs its type.
     pub fn new(dialect: Arc<Dialect>, content_type: &[u8]) -> Self {
         let frames = content_type.starts_with(b"application/vnd.amazon.eventstream").then(EventStream::default);
-        Self { dialect, frames, picker: Picker::default(), usage: None, model: None }
+        Self { dialect, frames, picker: Picker::default(), usage: None, model: None, has_error: false }
     }
 
     /// For an HTTP reply, whose headers may hold counts too.
@@ -56,12 +61,14 @@ impl Meter {
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
-        let Self { dialect, frames, picker, usage, model } = self;
-        let is_wanted = |path: &[u8]| names_model(path) || rules_at(dialect, path).next().is_some();
+        let Self { dialect, frames, picker, usage, model, has_error } = self;
+        let is_wanted =
+            |path: &[u8]| names_model(path) || path == ERROR_KEY || rules_at(dialect, path).next().is_some();
         let mut take = |path: &[u8], json: &[u8]| {
             let before = usage.map(|usage| usage.output_tokens);
             match serde_json::from_slice(json) {
                 Ok(Value::String(name)) if names_model(path) => *model = Some(label(&name).into()),
+                Ok(error) if path == ERROR_KEY => *has_error |= !error.is_null(),
                 Ok(report) => {
                     // After a fallback in mid-stream, only the parts of the usage name the model that took over.
                     if let Some(name) = rules_at(dialect, path).find_map(|rules| counts::last_model(rules, &report)) {
@@ -82,7 +89,8 @@ impl Meter {
     }
 
     pub fn finish(self) -> Reading {
-        Reading { usage: self.usage, model: self.model, unreported_output: self.picker.output.tokens() }
+        let Self { usage, model, has_error, picker, .. } = self;
+        Reading { usage, model, unreported_output: picker.output.tokens(), has_error }
     }
 }
 
@@ -95,6 +103,7 @@ impl Reading {
         }
         self.model = later.model.or(self.model.take());
         self.unreported_output += later.unreported_output;
+        self.has_error = later.has_error;
     }
 }
 

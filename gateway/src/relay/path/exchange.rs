@@ -36,6 +36,8 @@ pub struct Exchange {
     /// What the reply has told of its cost.
     pub reading: Reading,
     pub charge: Option<BudgetCharge>,
+    /// Whether the provider may have worked on it, though the workload gets an error.
+    pub ran_before_error: bool,
     /// What has been charged for it. `None` if nothing has, or if there is no price.
     cost: Option<Money>,
     id: String,
@@ -64,6 +66,7 @@ impl Exchange {
             bytes_down: 0,
             reading: Reading::default(),
             charge,
+            ran_before_error: false,
             cost: None,
             id: report.id.clone(),
             provider: report.provider.clone(),
@@ -80,6 +83,8 @@ impl Exchange {
             // The origin's connection failed only because the workload broke off its body, and it gets no status.
             return;
         }
+        // A credential is missed only before a request leaves, or after the provider has turned it away.
+        self.ran_before_error = self.may_have_run() && refusal.reason != Reason::CredentialUnavailable;
         self.status = Some(refusal.status());
         self.cut(refusal);
     }
@@ -111,7 +116,8 @@ impl Exchange {
     /// error.
     fn may_have_run(&self) -> bool {
         let was_sent = self.progress.bytes.load(Relaxed) > 0;
-        self.reading.usage.is_some() || self.status.map_or(was_sent, |status| status.is_success())
+        let was_accepted = self.status.map_or(was_sent, |status| status.is_success());
+        was_accepted || self.ran_before_error || self.reading.usage.is_some()
     }
 }
 

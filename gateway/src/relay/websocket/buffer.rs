@@ -1,4 +1,5 @@
-//! Counts the read buffer of one side of a socket against the memory limits.
+//! Counts the buffers of one direction of a socket against the memory limits: the one that a message is read into, and
+//! the one that it is written from.
 
 use std::sync::Arc;
 
@@ -11,19 +12,20 @@ use crate::memory::MemoryReservation;
 /// The header and mask of a ping or pong.
 const CONTROL_OVERHEAD: usize = 6;
 
-/// The buffer keeps the size of the largest message for as long as the socket is open, and so does its reservation.
+/// Each keeps the size of the largest message for as long as the socket is open, and so does its reservation.
 #[derive(Clone)]
 pub(super) struct Buffer(Arc<Mutex<State>>);
 
 struct State {
-    memory: MemoryReservation,
+    for_reading: MemoryReservation,
+    for_writing: MemoryReservation,
     largest: usize,
     filled: usize,
 }
 
 impl Buffer {
-    pub fn new(memory: MemoryReservation) -> Self {
-        Self(Arc::new(Mutex::new(State { memory, largest: 0, filled: 0 })))
+    pub fn new(for_reading: MemoryReservation, for_writing: MemoryReservation) -> Self {
+        Self(Arc::new(Mutex::new(State { for_reading, for_writing, largest: 0, filled: 0 })))
     }
 
     /// Notes that `length` bytes have been read.
@@ -31,7 +33,8 @@ impl Buffer {
         let state = &mut *self.0.lock();
         state.filled += length;
         state.largest = state.largest.max(state.filled);
-        state.memory.resize(state.largest)
+        state.for_reading.resize(state.largest)?;
+        state.for_writing.resize(state.largest)
     }
 
     /// Notes that a message has been taken out. A ping may come between the frames of one that is still collected.

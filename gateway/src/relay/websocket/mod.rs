@@ -4,6 +4,7 @@ mod buffer;
 mod capture;
 mod leaks;
 mod message;
+mod pongs;
 mod turns;
 mod violation;
 
@@ -32,7 +33,7 @@ use tokio_tungstenite::{
     },
 };
 
-use self::{buffer::Buffer, message::MessageCall, turns::Turns};
+use self::{buffer::Buffer, message::MessageCall, pongs::Pongs, turns::Turns};
 use super::{
     copy::copy_both_ways,
     path::{self, Context, Exchange, Report, RequestLine},
@@ -123,7 +124,9 @@ impl Socket {
             .read_buffer_size(READ_BUFFER_SIZE)
             .max_message_size(Some(limits.body.0))
             .max_frame_size(Some(limits.body.0));
-        let [client_buffer, origin_buffer] = [(); 2].map(|()| Buffer::new(self.session.memory.for_body(&limits)));
+        let new_buffer =
+            || Buffer::new(self.session.memory.for_body(&limits), self.session.memory.for_buffers(&limits));
+        let (client_buffer, origin_buffer) = (new_buffer(), new_buffer());
         let client =
             WebSocketStream::from_raw_socket(counted(client, &client_buffer), Role::Server, Some(config)).await;
         let origin =
@@ -131,20 +134,20 @@ impl Socket {
         let ((to_client, from_client), (to_origin, from_origin)) = (client.split(), origin.split());
         let from_client = from_client.inspect(|message| client_buffer.take(message.as_ref().ok()));
         let from_origin = from_origin.inspect(|message| origin_buffer.take(message.as_ref().ok()));
-        let (to_client, mut to_origin) = (tokio::sync::Mutex::new(to_client), to_origin);
+        let (to_client, to_origin) = (tokio::sync::Mutex::new(to_client), tokio::sync::Mutex::new(to_origin));
         let (error, outcome) = tokio::select! {
-            ended = self.upward(from_client, &mut to_origin, &to_client) => match ended {
+            ended = self.upward(from_client, &to_origin, &to_client) => match ended {
                 Ok(outcome) => return outcome,
                 Err(error) => (error, Outcome::ClientClosed),
             },
-            ended = self.downward(from_origin, &to_client) => match ended {
+            ended = self.downward(from_origin, &to_origin, &to_client) => match ended {
                 Ok(outcome) => return outcome,
                 Err(error) => (error, Outcome::UpstreamFailed),
             },
         };
         if let Some(frame) = violation::close_frame(&error) {
             // Both sides learn why the socket ends, as they would with no gateway between them.
-            let mut to_client = to_client.into_inner();
+            let (mut to_client, mut to_origin) = (to_client.into_inner(), to_origin.into_inner());
             let both = async { tokio::join!(to_client.send(frame.clone()), to_origin.send(frame)) };
             let _ = tokio::time::timeout(CLOSE_TIMEOUT, both).await;
             return outcome;
@@ -156,11 +159,13 @@ impl Socket {
     async fn upward(
         &self,
         mut from_client: impl Stream<Item = Result<Message, Error>> + Unpin,
-        mut to_origin: impl Sink<Message, Error = Error> + Unpin,
+        to_origin: &tokio::sync::Mutex<impl Sink<Message, Error = Error> + Unpin>,
         to_client: &tokio::sync::Mutex<impl Sink<Message, Error = Error> + Unpin>,
     ) -> Result<Outcome, Error> {
+        let mut pongs = Pongs::default();
         while let Some(message) = from_client.next().await {
             let message = message?;
+            pongs.keep_up_with(&message, to_client).await;
             self.count_up(message.len());
             if !self.is_for_model(&message)
                 && let Err(refusal) = self.check_for_leaks(&message).await
@@ -172,7 +177,7 @@ impl Socket {
             let sent = match self.admit(message).await {
                 // Each side's pings are answered here, so their answers go no further.
                 Ok(Message::Pong(_)) => Ok(()),
-                Ok(message) => to_origin.send(message).await,
+                Ok(message) => to_origin.lock().await.send(message).await,
                 Err(error_event) => to_client.lock().await.send(error_event).await,
             };
             match sent {
@@ -187,10 +192,13 @@ impl Socket {
     async fn downward(
         &self,
         mut from_origin: impl Stream<Item = Result<Message, Error>> + Unpin,
+        to_origin: &tokio::sync::Mutex<impl Sink<Message> + Unpin>,
         to_client: &tokio::sync::Mutex<impl Sink<Message> + Unpin>,
     ) -> Result<Outcome, Error> {
+        let mut pongs = Pongs::default();
         while let Some(message) = from_origin.next().await {
             let message = message?;
+            pongs.keep_up_with(&message, to_origin).await;
             self.count_down(message.len());
             let is_close = message.is_close();
             let Some(message) = self.scrub(message) else { continue };
@@ -252,7 +260,7 @@ impl Socket {
         let event = Event::read(text, rules);
         let mut meter = Meter::new(dialect.clone(), b"");
         meter.feed(text.as_bytes());
-        self.turns.lock().hear(&event, text, meter.finish(), rules.ends.contains(&event.kind));
+        self.turns.lock().hear(&event, text, meter.finish(), rules);
     }
 
     /// `None` for a message that goes no further.

@@ -1,9 +1,10 @@
 //! Pairs the replies on a WebSocket with the messages that asked for them, so that each is metered as a request.
 
 use http::StatusCode;
+use keyweir_config::dialect::SocketRules;
 
 use crate::{
-    audit::record::Outcome,
+    audit::record::{Outcome, Usage},
     capture::{MessageLog, Side},
     inspect::{
         filter::Event,
@@ -12,6 +13,9 @@ use crate::{
     relay::path::Exchange,
     session::budget::{Billing, BudgetCharge},
 };
+
+/// The most reservations that are kept for interjections. Past it, the oldest is given back.
+const MAX_INTERJECTIONS: usize = 64;
 
 pub(super) struct Turns {
     /// The socket's own exchange. It records usage that no message was waiting for.
@@ -37,6 +41,8 @@ struct Turn {
     exchange: Exchange,
     /// `None` if it is not captured.
     log: Option<MessageLog>,
+    /// How many interjections have been sent since it began. Each may be answered with an error of its own.
+    interjections: usize,
 }
 
 impl Turns {
@@ -57,7 +63,7 @@ impl Turns {
         self.is_uncertain |= self.open.iter().any(|turn| turn.lane == lane);
         self.note_prices(exchange.charge.as_ref());
         self.last_demand = demand;
-        self.open.push(Turn { lane, exchange, log });
+        self.open.push(Turn { lane, exchange, log, interjections: 0 });
     }
 
     /// Takes any other message. Its record is complete at once.
@@ -65,19 +71,44 @@ impl Turns {
         self.is_uncertain = true;
         self.note_prices(exchange.charge.as_ref());
         self.interjections.extend(exchange.charge.take());
+        self.interjections.drain(..self.interjections.len().saturating_sub(MAX_INTERJECTIONS));
+        self.open.iter_mut().for_each(|turn| turn.interjections += 1);
         exchange.outcome = Some(Outcome::Complete);
     }
 
     /// Gives back the reservations of interjections. Not each causes a reply, and a new turn must not wait for them.
+    ///
+    /// They stay while such a reply is under way.
     pub fn release_interjections(&mut self) {
-        self.interjections.clear();
+        if self.unclaimed.unreported_output == 0 {
+            self.interjections.clear();
+        }
     }
 
     /// Takes one message of the provider's, and what the meter found in it.
-    pub fn hear(&mut self, event: &Event, text: &str, reading: Reading, is_last: bool) {
-        let Some(index) = self.open.iter().position(|turn| turn.lane == event.lane) else {
-            return self.hear_unclaimed(reading);
+    pub fn hear(&mut self, event: &Event, text: &str, mut reading: Reading, rules: &SocketRules) {
+        if rules.declines.contains(&event.kind) {
+            self.interjections.pop();
+            // It may repeat the client's input, which is not the model's output.
+            reading = Reading::default();
+        }
+        let mut is_last = rules.ends.contains(&event.kind);
+        let is_in_lane = |turn: &Turn| turn.lane == event.lane;
+        let Some(mut index) = self.open.iter().position(is_in_lane) else {
+            return self.hear_unclaimed(reading, is_last);
         };
+        // An error with a status answers a message. If a reply is being written, it is about a later one.
+        if is_last && event.status.is_some() && self.open[index].has_output() {
+            match self.open.iter().rposition(is_in_lane) {
+                Some(later) if later > index => index = later,
+                _ if self.open[index].interjections > 0 => {
+                    self.open[index].interjections -= 1;
+                    is_last = false;
+                }
+                _ => {}
+            }
+        }
+        let had_output = self.open[index].has_output();
         let Turn { exchange, log, .. } = &mut self.open[index];
         log.iter().for_each(|log| log.add(Side::Origin, None, text.as_bytes()));
         exchange.bytes_down += text.len() as u64;
@@ -90,6 +121,7 @@ impl Turns {
         if is_last {
             let status = if event.kind == "error" { event.status.unwrap_or(400) } else { 200 };
             exchange.status = StatusCode::from_u16(status).ok();
+            exchange.ran_before_error = had_output;
             exchange.outcome = Some(Outcome::Complete);
             self.open.remove(index);
         }
@@ -105,8 +137,11 @@ impl Turns {
     }
 
     /// Usage is charged at once: a budget must not wait for the socket to close.
-    fn hear_unclaimed(&mut self, reading: Reading) {
+    fn hear_unclaimed(&mut self, reading: Reading, is_last: bool) {
         self.unclaimed.extend(reading);
+        if is_last && self.unclaimed.usage.is_none() {
+            return self.charge_unclaimed_output();
+        }
         let Some(usage) = self.unclaimed.usage else { return };
         let model = std::mem::take(&mut self.unclaimed).model;
         if let Some(billing) = &self.dearest {
@@ -116,6 +151,20 @@ impl Turns {
         self.release_interjections();
     }
 
+    /// Charges an estimate for a reply that no message began, and that has ended without reporting its usage.
+    fn charge_unclaimed_output(&mut self) {
+        let unclaimed = std::mem::take(&mut self.unclaimed);
+        if unclaimed.unreported_output == 0 {
+            return;
+        }
+        let output = Usage { output_tokens: unclaimed.unreported_output, ..Usage::default() };
+        let cost = match self.interjections.pop() {
+            Some(charge) => charge.settle(&unclaimed, false),
+            None => self.dearest.as_ref().and_then(|billing| billing.charge(&output, unclaimed.model.as_deref())),
+        };
+        self.socket.add_cost(cost);
+    }
+
     fn note_prices(&mut self, charge: Option<&BudgetCharge>) {
         let Some(BudgetCharge { billing, .. }) = charge else { return };
         let earlier = self.dearest.as_ref().unwrap_or(billing);
@@ -123,11 +172,14 @@ impl Turns {
     }
 }
 
-/// Charges the output of a reply that no message began, if the socket ends before that reports its usage.
+impl Turn {
+    fn has_output(&self) -> bool {
+        self.exchange.reading.unreported_output > 0
+    }
+}
+
 impl Drop for Turns {
     fn drop(&mut self) {
-        if let Some(charge) = self.interjections.pop().filter(|_| self.unclaimed.unreported_output > 0) {
-            self.socket.add_cost(charge.settle(&self.unclaimed, false));
-        }
+        self.charge_unclaimed_output();
     }
 }

@@ -104,11 +104,11 @@ pub async fn reserve(
 impl BudgetCharge {
     /// Charges a request that may have run, and gives back its reservation. It returns the cost, if known.
     ///
-    /// Where the reply was cut short or reports nothing, the rest is estimated. Otherwise a client could get its
-    /// output for nothing, by hanging up just before the usage comes.
+    /// Where the reply was cut short, ends in an error or reports nothing, the rest is estimated. Otherwise a client
+    /// could get its output for nothing, by hanging up just before the usage comes.
     pub fn settle(self, reading: &Reading, is_complete: bool) -> Option<Money> {
         let mut usage = reading.usage.unwrap_or_default();
-        if !is_complete || reading.usage.is_none() {
+        if !is_complete || reading.has_error || reading.usage.is_none() {
             if usage.total() == usage.output_tokens {
                 usage.input_tokens = self.input_estimate;
             }
