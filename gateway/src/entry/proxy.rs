@@ -52,7 +52,7 @@ struct ProxyConnection {
 
 /// A refusal, and the id of its record.
 struct RecordedRefusal {
-    refusal: Refusal,
+    refusal: Box<Refusal>,
     id: String,
 }
 
@@ -166,7 +166,7 @@ impl ProxyConnection {
             }
         };
         let event = Repeated::Connection { reason: refusal.reason.as_str(), to: (None, None), source: self.source };
-        Err(RecordedRefusal { refusal, id: strangers.note_with_id(event) })
+        Err(RecordedRefusal { refusal: refusal.into(), id: strangers.note_with_id(event) })
     }
 
     fn claim(&self, session: &Arc<Session>) -> Result<(), RecordedRefusal> {
@@ -174,7 +174,10 @@ impl ProxyConnection {
             let slot = session.connections.clone().try_acquire_owned().map_err(|_| {
                 let event = Repeated::Connection { reason: "too_many_connections", to: (None, None), source: None };
                 let why = "the session has too many connections (`[limits] connections_per_session`)";
-                RecordedRefusal { refusal: Reason::RateLimited.refuse(why), id: session.repeats.note_with_id(event) }
+                RecordedRefusal {
+                    refusal: Reason::RateLimited.refuse(why).into(),
+                    id: session.repeats.note_with_id(event),
+                }
             })?;
             let _ = self.owner.set((session.clone(), slot));
         }

@@ -10,7 +10,6 @@ use hyper::{
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
-pub use keyweir_tests::feed::streamed;
 use keyweir_tests::{Shell, World};
 use nix::sched::{CloneFlags, setns};
 use parking_lot::Mutex;

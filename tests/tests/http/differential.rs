@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderMap, Version};
 use http_body_util::BodyExt;
-use keyweir_tests::{origin::reply, *};
+use keyweir_tests::{feed::streamed, origin::reply, *};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::net::TcpSocket;

@@ -10,7 +10,7 @@ use http::{HeaderMap, Version};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use keyweir_tests::{
-    feed::Feed,
+    feed::{Feed, streamed},
     origin::{reply, stream},
     *,
 };

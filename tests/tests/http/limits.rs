@@ -1,6 +1,6 @@
 //! `[limits]`, with small settings. The defaults are tested as values, with the configuration.
 
-use keyweir_tests::{origin::stream, *};
+use keyweir_tests::{feed::streamed, origin::stream, *};
 use serde_json::json;
 use tokio::join;
 
