@@ -6,6 +6,8 @@ const PEM_BEGIN: &str = "-----BEGIN ";
 const PEM_END: &str = "-----END ";
 pub(super) const QUOTES: [char; 3] = ['"', '\'', '`'];
 const COMMENT_MARKS: [char; 2] = ['#', ';'];
+/// The names of one word that YAML files give to secrets.
+const PLAIN_NAMES: [&str; 4] = ["key", "password", "secret", "token"];
 /// What a shell's file may have before a variable's name.
 const DECLARATIONS: [&str; 3] = ["export", "declare -x", "set"];
 
@@ -125,8 +127,11 @@ fn read_entry<'a>(text: &'a str, entries: &mut Vec<Entry>) -> &'a str {
 fn read_comment(line: &str) -> Vec<Entry> {
     let line = line.trim_start_matches(|first: char| COMMENT_MARKS.contains(&first) || first.is_whitespace());
     // Prose has its labels too, as in `See: …`.
-    let is_variable =
-        |name: &str| name.contains('_') || line.split_once('=').is_some_and(|(start, _)| start.trim() == name);
+    let is_variable = |name: &str| {
+        name.contains('_')
+            || PLAIN_NAMES.contains(&name)
+            || line.split_once('=').is_some_and(|(start, _)| start.trim_end().ends_with(name))
+    };
     let mut entries = Vec::new();
     if split_name(line).is_some_and(|(name, _)| is_variable(name)) {
         read_entry(line, &mut entries);

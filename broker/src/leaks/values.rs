@@ -223,9 +223,13 @@ fn password_before_server(value: &str) -> Option<&str> {
     let (login, server) = value.rsplit_once('@').filter(|_| !value.contains("://"))?;
     let has_port = server.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     let (user, password) = login.split_once(':')?;
-    let is_scheme = ["jdbc", "mailto", "sip", "sips"].contains(&user);
-    // An image's digest has neither a port nor a path.
-    (!is_scheme && (has_port || server.contains('/'))).then_some(password)
+    match user {
+        // Oracle's form is `jdbc:oracle:thin:user/password@server`.
+        "jdbc" => Some(password.split_once('/')?.1),
+        "mailto" | "sip" | "sips" => None,
+        // An image's digest has neither a port nor a path.
+        _ => (has_port || server.contains('/')).then_some(password),
+    }
 }
 
 fn counts(role: Role, value: &str) -> bool {
@@ -374,6 +378,9 @@ mod tests {
             "machine git.example login me password \"Zq8vK2mXp4Lw\"",
             "# API_KEY=Zq8vK2mXp4Lw",
             "; token = Zq8vK2mXp4Lw",
+            "# export PGPASSWORD=Zq8vK2mXp4Lw",
+            "#  password: Zq8vK2mXp4Lw",
+            "DB_URL=jdbc:oracle:thin:me/Zq8vK2mXp4Lw@db:1521/app",
             "#DB_URL='postgres://app:Zq8vK2mXp4Lw@db/app'",
             "DB_URL=app:Zq8vK2mXp4Lw@tcp(db:3306)/app",
             "DB_URL=app:Zq8vK2mXp4Lw@db:5432",
