@@ -98,14 +98,15 @@ fn a_request_that_has_left_is_charged_though_the_gateway_answers_with_its_own_er
             match seen.json()["max_tokens"].as_u64().unwrap() {
                 1 => json_reply(529, &json!({ "type": "error", "error": {} })),
                 2 => reply(200, &[("content-encoding", "unknown")], "unreadable"),
+                3 => reply(529, &[("content-encoding", "unknown")], "unreadable"),
                 _ => std::future::pending().await,
             }
         });
         let _gateway = serve(world, &format!("[limits]\nfirst_byte = '3s'\n{BUDGET}"));
-        for (case, status, is_charged) in [(1, 529, false), (2, 502, true), (3, 504, true)] {
+        for (case, status, is_charged) in [(1, 529, false), (2, 502, true), (3, 502, false), (4, 504, true)] {
             let session = Served::create(world, &format!("task-{case}"), &[]);
             finish(world, async { assert_eq!(ask(&mut session.client(HOST, H2).await, case).await.status, status) });
-            world.record(json!({ "event": "response", "status": status }));
+            world.record(json!({ "event": "response", "session": format!("task-{case}") }));
             let estimate = world.origin.seen()[0].body.len() / 4;
             assert_eq!(session.spent()["tokens"], if is_charged { estimate } else { 0 }, "{status}");
         }

@@ -189,34 +189,51 @@ fn replies_are_charged_to_their_own_messages_until_the_budget_is_spent() {
 }
 
 #[test]
-fn output_is_charged_whatever_error_comes_before_the_hang_up() {
+fn output_is_charged_once_whatever_follows_an_error() {
     isolated(|world| {
         let delta = json!({ "type": "response.output_text.delta", "delta": "word".repeat(100) });
         let error = json!({ "type": "error", "status": 400, "error": { "message": "no such response" } });
         let interrupt = json!({ "type": "response.interrupt", "response_id": "stale" });
-        let prices = "[prices]\nm = { input = 0, output = 1e6 }\n";
-        session(world, &format!("{prices}{OPENAI}"), async |workload| {
-            // The error is about the interruption, about the reply, or about a second request.
-            for (between, status) in
-                [(Some(interrupt), json!(null)), (None, json!(400)), (Some(create("m")), json!(null))]
-            {
+        let failed = json!({ "type": "response.failed" });
+        // The client's message that the error may be about, the provider's next, and the tokens of output in all.
+        let cases = [
+            (&interrupt, &delta, 200.0),
+            (&interrupt, &completed(7), 7.0),
+            (&interrupt, &failed, 100.0),
+            (&interrupt, &error, 100.0),
+            (&create("m"), &delta, 200.0),
+            (&create("m"), &completed(7), 7.0),
+        ];
+        session(world, &format!("[prices]\nm = {{ input = 0, output = 1e6 }}\n{OPENAI}"), async |workload| {
+            for (between, after, tokens) in cases {
                 let (mut near, mut far) = open(world, workload).await;
-                let socket = world.audit(json!({ "event": "request", "socket": null })).pop().unwrap()["id"].clone();
+                let socket = world.audit(json!({ "event": "request", "socket": null })).pop().unwrap();
                 pass(&mut near, &mut far, create("m")).await;
                 pass(&mut far, &mut near, delta.clone()).await;
-                if let Some(message) = between {
-                    pass(&mut near, &mut far, message).await;
-                }
+                pass(&mut near, &mut far, between.clone()).await;
                 pass(&mut far, &mut near, error.clone()).await;
-                pass(&mut far, &mut near, delta.clone()).await;
+                pass(&mut far, &mut near, after.clone()).await;
                 drop(near);
 
-                let of_socket = world.record(json!({ "event": "response", "id": socket }));
-                let first = world.record(json!({ "event": "request", "socket": socket }));
-                let first = world.record(json!({ "event": "response", "id": first["id"] }));
-                let cost = |record: &Value| record["cost"].as_f64().unwrap_or(0.0);
-                assert_eq!((&first["status"], cost(&first) + cost(&of_socket)), (&status, 200.0));
+                let messages = world.audit(json!({ "event": "request", "socket": socket["id"] }));
+                let response = |request: &Value| world.record(json!({ "event": "response", "id": request["id"] }));
+                let costs = messages.iter().chain([&socket]).filter_map(|request| response(request)["cost"].as_f64());
+                assert_eq!(costs.sum::<f64>(), tokens, "{between} {after}");
             }
+        });
+    });
+}
+
+#[test]
+fn a_reply_that_has_failed_does_not_hold_back_the_next() {
+    isolated(|world| {
+        session(world, &format!("[budget]\ntokens = 1000\n{OPENAI}"), async |workload| {
+            let (mut near, mut far) = open(world, workload).await;
+            pass(&mut near, &mut far, create("m")).await;
+            pass(&mut far, &mut near, json!({ "type": "response.output_text.delta", "delta": "word" })).await;
+            pass(&mut far, &mut near, json!({ "type": "error", "status": 500 })).await;
+            pass(&mut far, &mut near, json!({ "type": "rate_limits.updated" })).await;
+            assert_eq!(pass(&mut near, &mut far, create("m")).await, create("m"));
         });
     });
 }

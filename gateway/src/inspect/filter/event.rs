@@ -25,6 +25,10 @@ impl Event {
         event
     }
 
+    pub fn is_error(&self) -> bool {
+        self.kind == "error"
+    }
+
     fn fill(&mut self, text: &str, rules: &SocketRules) -> Result<(), Refusal> {
         let mut scanner = Scanner::new(text, 0, DEPTH);
         let mut more = scanner.peek() == Some(b'{') && scanner.open(b'}')?;

@@ -95,6 +95,11 @@ impl Meter {
 }
 
 impl Reading {
+    /// Whether output has come that no count covers, as it does while a reply is being written.
+    pub fn has_unreported_output(&self) -> bool {
+        self.unreported_output > 0
+    }
+
     /// Adds what a later message of the same reply has told.
     pub fn extend(&mut self, later: Self) {
         if later.usage.is_some() {

@@ -47,6 +47,8 @@ struct Sender<'a, 'c> {
     is_replayable: bool,
     way: Way,
     progress: Arc<Progress>,
+    /// Whether the origin has had all of the last try, and has not turned it away.
+    may_have_run: bool,
 }
 
 /// Sends the request, and returns its reply as that begins.
@@ -69,8 +71,12 @@ pub(super) async fn forward(
         call,
         way,
         progress: exchange.progress.clone(),
+        may_have_run: false,
     };
-    let ((reply, connection), reader) = sender.fetch().await.inspect_err(|refusal| exchange.fail(refusal))?;
+    let ((reply, connection), reader) = sender.fetch().await.inspect_err(|refusal| {
+        exchange.ran_before_error = sender.may_have_run;
+        exchange.fail(refusal);
+    })?;
     let Sender { way, .. } = sender;
     exchange.status = Some(reply.status());
     if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -144,7 +150,13 @@ impl Sender<'_, '_> {
             let mut connection = self.connect().await?;
             let request = self.build(connection.is_http2())?;
             let host = &self.way.destination.host;
-            let Some(sent) = self.unless_silent(pin!(connection.send(request))).await else {
+            let sent = self.unless_silent(pin!(connection.send(request))).await;
+            self.may_have_run = match &sent {
+                Some(Ok(reply)) => reply.status().is_success(),
+                Some(Err(error)) if was_turned_away(error.error()) => false,
+                _ => self.progress.finished.load(Relaxed),
+            };
+            let Some(sent) = sent else {
                 return Err(
                     Reason::UpstreamTimeout.refuse(format!("{host} sent no reply within `[limits] first_byte`"))
                 );

@@ -36,7 +36,7 @@ pub struct Exchange {
     /// What the reply has told of its cost.
     pub reading: Reading,
     pub charge: Option<BudgetCharge>,
-    /// Whether the provider may have worked on it, though the workload gets an error.
+    /// Whether the provider may have worked on it, though the workload gets an error of the gateway's.
     pub ran_before_error: bool,
     /// What has been charged for it. `None` if nothing has, or if there is no price.
     cost: Option<Money>,
@@ -83,9 +83,8 @@ impl Exchange {
             // The origin's connection failed only because the workload broke off its body, and it gets no status.
             return;
         }
-        // A credential is missed only before a request leaves, or after the provider has turned it away.
-        self.ran_before_error = self.may_have_run() && refusal.reason != Reason::CredentialUnavailable;
-        self.status = Some(refusal.status());
+        let of_origin = self.status.replace(refusal.status());
+        self.ran_before_error |= of_origin.is_some_and(|status| status.is_success());
         self.cut(refusal);
     }
 

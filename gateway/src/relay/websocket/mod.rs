@@ -6,6 +6,7 @@ mod leaks;
 mod message;
 mod pongs;
 mod turns;
+mod unclaimed;
 mod violation;
 
 use std::{
@@ -282,11 +283,11 @@ impl Socket {
     }
 
     fn count_up(&self, length: usize) {
-        self.turns.lock().socket.progress.bytes.fetch_add(length as u64, Relaxed);
+        self.turns.lock().unclaimed.socket.progress.bytes.fetch_add(length as u64, Relaxed);
     }
 
     fn count_down(&self, length: usize) {
-        self.turns.lock().socket.bytes_down += length as u64;
+        self.turns.lock().unclaimed.socket.bytes_down += length as u64;
     }
 
     fn target(&self) -> &Target {

@@ -2,7 +2,7 @@
 //!
 //! The library answers each ping by itself, and keeps the answers without limit while that side reads nothing.
 
-use futures_util::{Sink, SinkExt};
+use futures_util::{FutureExt, Sink, SinkExt};
 use tokio::sync::Mutex;
 use tokio_tungstenite::tungstenite::Message;
 
@@ -11,16 +11,24 @@ const MAX_UNSENT: usize = 64;
 
 /// The pongs that may not have been sent yet.
 #[derive(Default)]
-pub(super) struct Pongs(usize);
+pub(super) struct Pongs {
+    unsent: usize,
+}
 
 impl Pongs {
     /// Call it with each message of that side's. Once many pongs are owed, it waits until they have been sent.
     pub async fn keep_up_with(&mut self, message: &Message, to_sender: &Mutex<impl Sink<Message> + Unpin>) {
-        self.0 += usize::from(message.is_ping());
-        if self.0 == MAX_UNSENT {
-            // If the connection has failed, its next read says so.
-            let _ = to_sender.lock().await.flush().await;
-            self.0 = 0;
+        if !message.is_ping() {
+            return;
         }
+        self.unsent += 1;
+        // If the connection has failed, its next read says so.
+        let flush = async { drop(to_sender.lock().await.flush().await) };
+        if self.unsent == MAX_UNSENT {
+            flush.await;
+        } else if flush.now_or_never().is_none() {
+            return;
+        }
+        self.unsent = 0;
     }
 }
