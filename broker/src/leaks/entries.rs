@@ -6,8 +6,8 @@ const PEM_BEGIN: &str = "-----BEGIN ";
 const PEM_END: &str = "-----END ";
 pub(super) const QUOTES: [char; 3] = ['"', '\'', '`'];
 const COMMENT_MARKS: [char; 2] = ['#', ';'];
-/// The names of one word that YAML files give to secrets.
-const PLAIN_NAMES: [&str; 4] = ["key", "password", "secret", "token"];
+/// How the names of secrets end in YAML files, as in `password` or `apiKey`.
+const SECRET_ENDINGS: [&str; 4] = ["key", "password", "secret", "token"];
 /// What a shell's file may have before a variable's name.
 const DECLARATIONS: [&str; 3] = ["export", "declare -x", "set"];
 
@@ -129,7 +129,7 @@ fn read_comment(line: &str) -> Vec<Entry> {
     // Prose has its labels too, as in `See: …`.
     let is_variable = |name: &str| {
         name.contains('_')
-            || PLAIN_NAMES.contains(&name)
+            || SECRET_ENDINGS.iter().any(|ending| name.to_ascii_lowercase().ends_with(ending))
             || line.split_once('=').is_some_and(|(start, _)| start.trim_end().ends_with(name))
     };
     let mut entries = Vec::new();

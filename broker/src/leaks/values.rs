@@ -220,7 +220,7 @@ fn passwords_within(value: &str) -> Vec<&str> {
 
 /// The password in a connection string with no scheme, such as `app:…@tcp(db:3306)/app` or `app:…@db:5432`.
 fn password_before_server(value: &str) -> Option<&str> {
-    let (login, server) = value.rsplit_once('@').filter(|_| !value.contains("://"))?;
+    let (login, server) = value.rsplit_once('@').filter(|(login, _)| !login.contains("://"))?;
     let has_port = server.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     let (user, password) = login.split_once(':')?;
     match user {
@@ -380,6 +380,10 @@ mod tests {
             "; token = Zq8vK2mXp4Lw",
             "# export PGPASSWORD=Zq8vK2mXp4Lw",
             "#  password: Zq8vK2mXp4Lw",
+            "# PASSWORD: Zq8vK2mXp4Lw",
+            "# apiKey: Zq8vK2mXp4Lw",
+            "# api-key: Zq8vK2mXp4Lw",
+            "DB_URL=jdbc:oracle:thin:me/Zq8vK2mXp4Lw@tcps://db:1522/app",
             "DB_URL=jdbc:oracle:thin:me/Zq8vK2mXp4Lw@db:1521/app",
             "#DB_URL='postgres://app:Zq8vK2mXp4Lw@db/app'",
             "DB_URL=app:Zq8vK2mXp4Lw@tcp(db:3306)/app",
