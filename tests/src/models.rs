@@ -60,11 +60,15 @@ pub fn openai_events(items: &[Value]) -> Vec<Value> {
     events
 }
 
-/// One frame of AWS's event stream.
 pub fn aws_event(kind: &str, payload: &Value) -> Vec<u8> {
+    aws_frame(&[(":event-type", kind), (":message-type", "event")], payload)
+}
+
+/// One frame of AWS's event stream.
+pub fn aws_frame(fields: &[(&str, &str)], payload: &Value) -> Vec<u8> {
     const STRING: u8 = 7;
     let (mut headers, payload) = (Vec::new(), payload.to_string());
-    for (name, value) in [(":event-type", kind), (":message-type", "event")] {
+    for (name, value) in fields {
         let length = (value.len() as u16).to_be_bytes();
         headers.extend([&[name.len() as u8], name.as_bytes(), &[STRING], &length, value.as_bytes()].concat());
     }

@@ -90,6 +90,25 @@ fn every_form_of_reply_is_counted_whole_or_byte_by_byte() {
 }
 
 #[test]
+fn output_before_one_of_bedrocks_exceptions_is_charged() {
+    isolated(|world| {
+        let chunk = |event: &Value| aws_event("chunk", &json!({ "bytes": BASE64_STANDARD.encode(event.to_string()) }));
+        let events = anthropic_events(json!({ "type": "text", "text": "word".repeat(100) }));
+        let output: Vec<u8> = events[..3].iter().flat_map(chunk).collect();
+        session(world, &format!("[prices]\nm = {{ input = 0, output = 1e6 }}\n{PROVIDERS}"), async |workload| {
+            let (host, path) = BEDROCK.split_at(BEDROCK.find('/').unwrap());
+            let path = format!("{path}/invoke-with-response-stream");
+            for kind in ["exception", "error"] {
+                let frames = [output.clone(), aws_frame(&[(":message-type", kind)], &json!({}))].concat();
+                world.origin.route(&path, move |_| std::future::ready(reply(200, &AWS_EVENTS, frames.clone())));
+                workload.client(host, H2).await.send(&format!("POST {path}"), &[], "{}").await;
+                assert_eq!(last_response(world)["cost"], 101.0, "{kind}");
+            }
+        });
+    });
+}
+
+#[test]
 fn a_stream_is_not_delayed_and_counts_what_it_reported_if_it_is_cut_off() {
     isolated(|world| {
         let (feeds, mut fed) = tokio::sync::mpsc::unbounded_channel();

@@ -89,7 +89,8 @@ impl Meter {
     }
 
     pub fn finish(self) -> Reading {
-        let Self { usage, model, has_error, picker, .. } = self;
+        let Self { usage, model, has_error, picker, frames, .. } = self;
+        let has_error = has_error || frames.is_some_and(|frames| frames.has_failed);
         Reading { usage, model, unreported_output: picker.output.tokens(), has_error }
     }
 }
