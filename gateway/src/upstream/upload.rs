@@ -58,6 +58,8 @@ impl Window {
 pub struct Progress {
     pub bytes: AtomicU64,
     pub finished: AtomicBool,
+    /// The origin has said that it did nothing with the last try, or has answered it with an error.
+    pub turned_away: AtomicBool,
     /// The workload's side failed, not the origin's.
     pub broken: AtomicBool,
     /// Why the gateway itself stopped the upload.
@@ -69,6 +71,7 @@ impl Upload {
         let upload =
             Self { first, rest: None, memory: None, progress, gate: None, window: None, claim: None, screening: None };
         upload.progress.bytes.store(0, Relaxed);
+        upload.progress.turned_away.store(false, Relaxed);
         upload.progress.finished.store(upload.is_end_stream(), Relaxed);
         upload
     }

@@ -102,14 +102,36 @@ fn a_request_that_has_left_is_charged_though_the_gateway_answers_with_its_own_er
                 _ => std::future::pending().await,
             }
         });
-        let _gateway = serve(world, &format!("[limits]\nfirst_byte = '3s'\n{BUDGET}"));
         for (case, status, is_charged) in [(1, 529, false), (2, 502, true), (3, 502, false), (4, 504, true)] {
+            let patience = if status == 504 { "3s" } else { "5m" };
+            let _gateway = serve(world, &format!("[limits]\nfirst_byte = '{patience}'\n{BUDGET}"));
             let session = Served::create(world, &format!("task-{case}"), &[]);
             finish(world, async { assert_eq!(ask(&mut session.client(HOST, H2).await, case).await.status, status) });
             world.record(json!({ "event": "response", "session": format!("task-{case}") }));
             let estimate = world.origin.seen()[0].body.len() / 4;
             assert_eq!(session.spent()["tokens"], if is_charged { estimate } else { 0 }, "{status}");
         }
+    });
+}
+
+#[test]
+fn a_request_that_got_401_is_not_charged_if_its_client_leaves_during_the_renewal() {
+    isolated(|world| {
+        world.origin.route("/v1/messages", |_| async { json_reply(401, &json!({})) });
+        world.write("key.sh", "if [ -e asked ]; then touch renewing; sleep 20; fi; touch asked; echo made-up-key");
+        let _gateway = serve(world, &format!("{BUDGET}secret = 'exec:sh key.sh'"));
+        let session = Served::create(world, "task", &[]);
+        finish(world, async {
+            let mut client = session.client(HOST, H1).await;
+            let key = session.details["env"]["ANTHROPIC_API_KEY"].as_str().unwrap().to_owned();
+            let asking = tokio::spawn(async move {
+                client.send("POST /v1/messages", &[("x-api-key", &key)], r#"{"model":"m","max_tokens":1}"#).await
+            });
+            until("the renewal", || world.path("renewing").exists().then_some(()));
+            asking.abort();
+        });
+        world.record(json!({ "event": "response", "outcome": "client_closed" }));
+        assert_eq!(session.spent()["tokens"], 0);
     });
 }
 

@@ -47,8 +47,6 @@ struct Sender<'a, 'c> {
     is_replayable: bool,
     way: Way,
     progress: Arc<Progress>,
-    /// Whether the origin has had all of the last try, and has not turned it away.
-    may_have_run: bool,
 }
 
 /// Sends the request, and returns its reply as that begins.
@@ -71,10 +69,10 @@ pub(super) async fn forward(
         call,
         way,
         progress: exchange.progress.clone(),
-        may_have_run: false,
     };
     let ((reply, connection), reader) = sender.fetch().await.inspect_err(|refusal| {
-        exchange.ran_before_error = sender.may_have_run;
+        let Progress { finished, turned_away, .. } = &*sender.progress;
+        exchange.ran_before_error = finished.load(Relaxed) && !turned_away.load(Relaxed);
         exchange.fail(refusal);
     })?;
     let Sender { way, .. } = sender;
@@ -150,17 +148,16 @@ impl Sender<'_, '_> {
             let mut connection = self.connect().await?;
             let request = self.build(connection.is_http2())?;
             let host = &self.way.destination.host;
-            let sent = self.unless_silent(pin!(connection.send(request))).await;
-            self.may_have_run = match &sent {
-                Some(Ok(reply)) => reply.status().is_success(),
-                Some(Err(error)) if was_turned_away(error.error()) => false,
-                _ => self.progress.finished.load(Relaxed),
-            };
-            let Some(sent) = sent else {
+            let Some(sent) = self.unless_silent(pin!(connection.send(request))).await else {
                 return Err(
                     Reason::UpstreamTimeout.refuse(format!("{host} sent no reply within `[limits] first_byte`"))
                 );
             };
+            let is_turned_away = match &sent {
+                Ok(reply) => !reply.status().is_success(),
+                Err(error) => was_turned_away(error.error()),
+            };
+            self.progress.turned_away.store(is_turned_away, Relaxed);
             let mut error = match sent {
                 Ok(reply)
                     if connection.is_to_proxy() && reply.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED =>
@@ -174,7 +171,7 @@ impl Sender<'_, '_> {
             if let Some(refusal) = self.progress.refusal.get() {
                 return Err(refusal.clone());
             }
-            let is_harmless_twice = self.outgoing.method.is_safe() || was_turned_away(error.error());
+            let is_harmless_twice = self.outgoing.method.is_safe() || is_turned_away;
             match error.take_message() {
                 Some(unsent) if connection.reused => self.call.body.unread = unsent.into_body().into_rest(),
                 _ if connection.reused && self.is_replayable && is_harmless_twice => {}

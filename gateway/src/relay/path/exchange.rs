@@ -36,7 +36,7 @@ pub struct Exchange {
     /// What the reply has told of its cost.
     pub reading: Reading,
     pub charge: Option<BudgetCharge>,
-    /// Whether the provider may have worked on it, though the workload gets an error of the gateway's.
+    /// Whether the provider may have worked on it, even if its status is an error's.
     pub ran_before_error: bool,
     /// What has been charged for it. `None` if nothing has, or if there is no price.
     cost: Option<Money>,
@@ -114,7 +114,7 @@ impl Exchange {
     /// Whether the provider may bill for the call. It does not for one that never left, or that it answered with an
     /// error.
     fn may_have_run(&self) -> bool {
-        let was_sent = self.progress.bytes.load(Relaxed) > 0;
+        let was_sent = self.progress.bytes.load(Relaxed) > 0 && !self.progress.turned_away.load(Relaxed);
         let was_accepted = self.status.map_or(was_sent, |status| status.is_success());
         was_accepted || self.ran_before_error || self.reading.usage.is_some()
     }
