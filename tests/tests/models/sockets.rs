@@ -22,6 +22,9 @@ use tokio_tungstenite::{
 
 use super::*;
 
+/// A token of output costs 1.
+const OUTPUT_PRICE: &str = "[prices]\nm = { input = 0, output = 1e6 }\n";
+
 type Near = WebSocketStream<TlsStream<TcpStream>>;
 
 trait Stream: AsyncRead + AsyncWrite + Unpin {}
@@ -80,9 +83,31 @@ fn completed(output: u64) -> Value {
     json!({ "type": "response.completed", "response": { "usage": { "input_tokens": 1, "output_tokens": output } } })
 }
 
+fn delta(tokens: usize) -> Value {
+    json!({ "type": "response.output_text.delta", "delta": "word".repeat(tokens) })
+}
+
+fn error(status: u16) -> Value {
+    json!({ "type": "error", "status": status, "error": { "message": "something is wrong" } })
+}
+
+/// The provider answers it with an error, and the reply under way goes on.
+fn stale_interrupt() -> Value {
+    json!({ "type": "response.interrupt", "response_id": "stale" })
+}
+
 fn with(mut event: Value, key: &str, value: Value) -> Value {
     event[key] = value;
     event
+}
+
+/// Closes the newest socket, and adds up the costs of it and its messages.
+fn cost_at_hang_up(world: &World, near: Near) -> f64 {
+    drop(near);
+    let socket = world.audit(json!({ "event": "request", "socket": null })).pop().unwrap();
+    let messages = world.audit(json!({ "event": "request", "socket": socket["id"] }));
+    let response = |request: &Value| world.record(json!({ "event": "response", "id": request["id"] }));
+    messages.iter().chain([&socket]).filter_map(|request| response(request)["cost"].as_f64()).sum()
 }
 
 #[test]
@@ -191,9 +216,7 @@ fn replies_are_charged_to_their_own_messages_until_the_budget_is_spent() {
 #[test]
 fn output_is_charged_once_whatever_follows_an_error() {
     isolated(|world| {
-        let delta = json!({ "type": "response.output_text.delta", "delta": "word".repeat(100) });
-        let error = json!({ "type": "error", "status": 400, "error": { "message": "no such response" } });
-        let interrupt = json!({ "type": "response.interrupt", "response_id": "stale" });
+        let (delta, error, interrupt) = (delta(100), error(400), stale_interrupt());
         let failed = json!({ "type": "response.failed" });
         // The client's message that the error may be about, the provider's next, and the tokens of output in all.
         let cases = [
@@ -204,21 +227,66 @@ fn output_is_charged_once_whatever_follows_an_error() {
             (&create("m"), &delta, 200.0),
             (&create("m"), &completed(7), 7.0),
         ];
-        session(world, &format!("[prices]\nm = {{ input = 0, output = 1e6 }}\n{OPENAI}"), async |workload| {
+        session(world, &format!("{OUTPUT_PRICE}{OPENAI}"), async |workload| {
             for (between, after, tokens) in cases {
                 let (mut near, mut far) = open(world, workload).await;
-                let socket = world.audit(json!({ "event": "request", "socket": null })).pop().unwrap();
                 pass(&mut near, &mut far, create("m")).await;
                 pass(&mut far, &mut near, delta.clone()).await;
                 pass(&mut near, &mut far, between.clone()).await;
                 pass(&mut far, &mut near, error.clone()).await;
                 pass(&mut far, &mut near, after.clone()).await;
-                drop(near);
+                assert_eq!(cost_at_hang_up(world, near), tokens, "{between} {after}");
+            }
+        });
+    });
+}
 
-                let messages = world.audit(json!({ "event": "request", "socket": socket["id"] }));
-                let response = |request: &Value| world.record(json!({ "event": "response", "id": request["id"] }));
-                let costs = messages.iter().chain([&socket]).filter_map(|request| response(request)["cost"].as_f64());
-                assert_eq!(costs.sum::<f64>(), tokens, "{between} {after}");
+#[test]
+fn an_error_in_each_of_two_lanes_loses_neither_charge() {
+    isolated(|world| {
+        session(world, &format!("{OUTPUT_PRICE}{OPENAI}"), async |workload| {
+            let (mut near, mut far) = open(world, workload).await;
+            let lane = |event, name: &str| with(event, "stream_id", json!(name));
+            for name in ["failing", "lasting"] {
+                pass(&mut near, &mut far, lane(create("m"), name)).await;
+                pass(&mut far, &mut near, lane(delta(100), name)).await;
+            }
+            pass(&mut near, &mut far, stale_interrupt()).await;
+            for event in [lane(error(400), "failing"), lane(error(400), "lasting"), lane(completed(7), "lasting")] {
+                pass(&mut far, &mut near, event).await;
+            }
+            assert_eq!(cost_at_hang_up(world, near), 107.0);
+        });
+    });
+}
+
+#[test]
+fn input_is_charged_after_an_error_that_may_be_about_another_message() {
+    isolated(|world| {
+        session(world, &format!("[prices]\nm = {{ input = 1e6, output = 0 }}\n{OPENAI}"), async |workload| {
+            let long = with(create("m"), "input", json!("word".repeat(1000)));
+            for next in [json!({ "type": "response.steer", "input": "shorter" }), create("m")] {
+                let (mut near, mut far) = open(world, workload).await;
+                pass(&mut near, &mut far, long.clone()).await;
+                pass(&mut near, &mut far, stale_interrupt()).await;
+                pass(&mut far, &mut near, error(400)).await;
+                pass(&mut near, &mut far, next.clone()).await;
+                assert!((1000.0..1100.0).contains(&cost_at_hang_up(world, near)), "{next}");
+            }
+        });
+    });
+}
+
+#[test]
+fn a_reply_that_has_surely_failed_is_charged_at_once() {
+    isolated(|world| {
+        session(world, &format!("{OUTPUT_PRICE}{OPENAI}"), async |workload| {
+            let (mut near, mut far) = open(world, workload).await;
+            for status in [400, 500] {
+                pass(&mut near, &mut far, create("m")).await;
+                pass(&mut far, &mut near, delta(100)).await;
+                pass(&mut far, &mut near, error(status)).await;
+                assert_eq!(world.record(json!({ "event": "response", "status": status }))["cost"], 100.0);
             }
         });
     });
@@ -230,8 +298,9 @@ fn a_reply_that_has_failed_does_not_hold_back_the_next() {
         session(world, &format!("[budget]\ntokens = 1000\n{OPENAI}"), async |workload| {
             let (mut near, mut far) = open(world, workload).await;
             pass(&mut near, &mut far, create("m")).await;
-            pass(&mut far, &mut near, json!({ "type": "response.output_text.delta", "delta": "word" })).await;
-            pass(&mut far, &mut near, json!({ "type": "error", "status": 500 })).await;
+            pass(&mut far, &mut near, delta(1)).await;
+            pass(&mut near, &mut far, stale_interrupt()).await;
+            pass(&mut far, &mut near, error(400)).await;
             pass(&mut far, &mut near, json!({ "type": "rate_limits.updated" })).await;
             assert_eq!(pass(&mut near, &mut far, create("m")).await, create("m"));
         });

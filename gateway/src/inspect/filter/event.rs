@@ -1,5 +1,6 @@
 //! The few top-level fields by which a WebSocket's messages are followed, in either direction.
 
+use http::StatusCode;
 use keyweir_config::{dialect::SocketRules, refusal::Refusal};
 
 use super::scan::{Scanner, text_of};
@@ -14,7 +15,7 @@ pub struct Event {
     pub kind: String,
     /// Empty for the default lane.
     pub lane: String,
-    pub status: Option<u16>,
+    status: Option<u16>,
 }
 
 impl Event {
@@ -27,6 +28,16 @@ impl Event {
 
     pub fn is_error(&self) -> bool {
         self.kind == "error"
+    }
+
+    /// The status with which it ends a reply. An error that states none counts as the client's.
+    pub fn final_status(&self) -> Option<StatusCode> {
+        StatusCode::from_u16(if self.is_error() { self.status.unwrap_or(400) } else { 200 }).ok()
+    }
+
+    /// Such an error may be about any message that the client has sent, and need not end the reply under way.
+    pub fn is_clients_error(&self) -> bool {
+        self.final_status().is_some_and(|status| status.is_client_error())
     }
 
     fn fill(&mut self, text: &str, rules: &SocketRules) -> Result<(), Refusal> {

@@ -108,7 +108,7 @@ impl Call for MessageCall<'_> {
         let Event { kind, lane, .. } = Event::read(text, rules);
         let demand = if rules.starts.contains(&kind) {
             findings.demand_model(provider)?;
-            self.socket.turns.lock().unclaimed.expect_none();
+            self.socket.turns.lock().make_room(&lane);
             self.starts = Some(Start { lane, demand: findings.demand.clone() });
             Some(findings.demand)
         } else if rules.continues.contains(&kind) {

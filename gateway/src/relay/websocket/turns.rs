@@ -31,6 +31,10 @@ struct Turn {
     exchange: Exchange,
     /// `None` if it is not captured.
     log: Option<MessageLog>,
+    /// How many interjections have been sent since it began. Each may be answered with an error of its own.
+    interjections: usize,
+    /// The status of an error that may have been about an interjection, unless output has come since.
+    doubtful_error: Option<StatusCode>,
 }
 
 impl Turns {
@@ -44,12 +48,25 @@ impl Turns {
         }
     }
 
+    /// Gives back the reservations that a new turn in `lane` must not wait for.
+    ///
+    /// A client that goes on after a doubtful error has taken it for the end of its reply. That reply may have run, so
+    /// it is charged.
+    pub fn make_room(&mut self, lane: &str) {
+        self.unclaimed.expect_none();
+        for mut turn in self.open.extract_if(.., |turn| turn.lane == lane && turn.doubtful_error.is_some()) {
+            let status = turn.doubtful_error;
+            turn.exchange.ran_before_error = true;
+            turn.finish(status);
+        }
+    }
+
     /// Takes a message that begins a reply.
     pub fn start(&mut self, lane: String, demand: Demand, exchange: Exchange, log: Option<MessageLog>) {
         self.is_uncertain |= self.open.iter().any(|turn| turn.lane == lane);
         self.unclaimed.note_prices(exchange.charge.as_ref());
         self.last_demand = demand;
-        self.open.push(Turn { lane, exchange, log });
+        self.open.push(Turn { lane, exchange, log, interjections: 0, doubtful_error: None });
     }
 
     /// Takes any other message. Its record is complete at once.
@@ -57,6 +74,7 @@ impl Turns {
         self.is_uncertain = true;
         self.unclaimed.note_prices(exchange.charge.as_ref());
         self.unclaimed.expect(exchange.charge.take());
+        self.open.iter_mut().for_each(|turn| turn.interjections += 1);
         exchange.outcome = Some(Outcome::Complete);
     }
 
@@ -71,20 +89,23 @@ impl Turns {
             reading.unreported_output = 0;
         }
         let is_last = rules.ends.contains(&event.kind);
-        let Some(index) = self.turn_of(event) else { return self.unclaimed.hear(reading, is_last) };
+        let Some(index) = self.turn_of(event) else {
+            return self.unclaimed.hear(reading, is_last && !event.is_clients_error());
+        };
 
-        let Turn { exchange, log, .. } = &mut self.open[index];
-        log.iter().for_each(|log| log.add(Side::Origin, None, text.as_bytes()));
-        exchange.bytes_down += text.len() as u64;
-        exchange.reading.extend(reading);
-        if let Some((charge, dearest)) = exchange.charge.as_mut().zip(self.unclaimed.dearest.as_ref())
+        let turn = &mut self.open[index];
+        turn.add(text, reading);
+        if let Some((charge, dearest)) = turn.exchange.charge.as_mut().zip(self.unclaimed.dearest.as_ref())
             && self.is_uncertain
         {
             charge.billing = dearest.clone();
         }
-        if is_last {
-            let turn = self.open.remove(index);
-            self.finish(turn.exchange, event);
+        if event.is_clients_error() && turn.interjections > 0 {
+            // The reply may go on, so it keeps its reservation.
+            turn.interjections -= 1;
+            turn.doubtful_error = event.final_status();
+        } else if is_last {
+            self.open.remove(index).finish(event.final_status());
         }
     }
 
@@ -101,22 +122,30 @@ impl Turns {
     fn turn_of(&self, event: &Event) -> Option<usize> {
         let is_in_lane = |turn: &Turn| turn.lane == event.lane;
         let oldest = self.open.iter().position(is_in_lane)?;
-        let is_clients_error = event.is_error() && matches!(event.status, Some(400..500));
-        if is_clients_error && self.open[oldest].exchange.reading.has_unreported_output() {
+        if event.is_clients_error() && self.open[oldest].exchange.reading.has_unreported_output() {
             return self.open.iter().rposition(is_in_lane);
         }
         Some(oldest)
     }
+}
 
-    /// Closes a turn's record with its last event.
-    fn finish(&mut self, mut exchange: Exchange, event: &Event) {
-        let status = if event.is_error() { event.status.unwrap_or(400) } else { 200 };
-        exchange.status = StatusCode::from_u16(status).ok();
-        exchange.outcome = Some(Outcome::Complete);
-        if event.is_error() && exchange.reading.has_unreported_output() && exchange.reading.usage.is_none() {
-            // Its output must be paid for, and more of it or its usage may still come.
-            self.unclaimed.expect(exchange.charge.take());
-            self.unclaimed.hear(exchange.reading.clone(), true);
+impl Turn {
+    /// Adds one message of its reply.
+    fn add(&mut self, text: &str, reading: Reading) {
+        if let Some(log) = &self.log {
+            log.add(Side::Origin, None, text.as_bytes());
         }
+        if reading.has_unreported_output() {
+            self.doubtful_error = None;
+            self.exchange.ran_before_error = true;
+        }
+        self.exchange.bytes_down += text.len() as u64;
+        self.exchange.reading.extend(reading);
+    }
+
+    /// Closes its record, and charges it.
+    fn finish(mut self, status: Option<StatusCode>) {
+        self.exchange.status = status;
+        self.exchange.outcome = Some(Outcome::Complete);
     }
 }

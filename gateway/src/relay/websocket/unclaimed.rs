@@ -1,6 +1,6 @@
 //! Charges the replies on a WebSocket that no message is waiting for.
 //!
-//! A steer can cause such a reply. Another is one that goes on after an error, since the error was about a later message.
+//! A steer can cause such a reply. Another is one that goes on after it was taken to have failed.
 
 use crate::{
     audit::record::Usage,
@@ -57,10 +57,10 @@ impl Unclaimed {
         }
     }
 
-    /// Takes what the meter found in one message. After an error, the reply may still go on or report its usage.
+    /// Takes what the meter found in one message. `has_ended` says that the reply can neither go on nor report more.
     ///
     /// Usage is charged at once: a budget must not wait for the socket to close.
-    pub fn hear(&mut self, reading: Reading, is_last: bool) {
+    pub fn hear(&mut self, reading: Reading, has_ended: bool) {
         self.may_have_failed = reading.has_error || (self.may_have_failed && !reading.has_unreported_output());
         self.reading.extend(reading);
         if let Some(usage) = self.reading.usage {
@@ -68,7 +68,7 @@ impl Unclaimed {
             self.charge(&usage, model.as_deref());
             self.socket.reading.usage.get_or_insert_default().add(&usage);
             self.reservations.clear();
-        } else if is_last && !self.reading.has_error {
+        } else if has_ended {
             self.charge_estimate();
         }
     }
