@@ -22,6 +22,8 @@ use tokio_tungstenite::{
 
 use super::*;
 
+/// A token of input costs 1.
+const INPUT_PRICE: &str = "[prices]\nm = { input = 1e6, output = 0 }\n";
 /// A token of output costs 1.
 const OUTPUT_PRICE: &str = "[prices]\nm = { input = 0, output = 1e6 }\n";
 
@@ -263,7 +265,7 @@ fn an_error_in_each_of_two_lanes_loses_neither_charge() {
 #[test]
 fn input_is_charged_after_an_error_that_may_be_about_another_message() {
     isolated(|world| {
-        session(world, &format!("[prices]\nm = {{ input = 1e6, output = 0 }}\n{OPENAI}"), async |workload| {
+        session(world, &format!("{INPUT_PRICE}{OPENAI}"), async |workload| {
             let long = with(create("m"), "input", json!("word".repeat(1000)));
             for next in [json!({ "type": "response.steer", "input": "shorter" }), create("m")] {
                 let (mut near, mut far) = open(world, workload).await;
@@ -288,6 +290,42 @@ fn a_reply_that_has_surely_failed_is_charged_at_once() {
                 pass(&mut far, &mut near, error(status)).await;
                 assert_eq!(world.record(json!({ "event": "response", "status": status }))["cost"], 100.0);
             }
+        });
+    });
+}
+
+#[test]
+fn a_reply_that_fails_with_another_waiting_is_charged_as_its_own() {
+    isolated(|world| {
+        session(world, &format!("{OUTPUT_PRICE}{OPENAI}"), async |workload| {
+            let (mut near, mut far) = open(world, workload).await;
+            pass(&mut near, &mut far, create("m")).await;
+            pass(&mut far, &mut near, delta(100)).await;
+            pass(&mut near, &mut far, create("m")).await;
+            pass(&mut far, &mut near, json!({ "type": "error" })).await;
+            pass(&mut far, &mut near, completed(7)).await;
+            assert_eq!(cost_at_hang_up(world, near), 107.0);
+
+            let (mut near, mut far) = open(world, workload).await;
+            for event in [create("m"), stale_interrupt(), create("m")] {
+                pass(&mut near, &mut far, event).await;
+            }
+            pass(&mut far, &mut near, error(400)).await;
+            pass(&mut far, &mut near, completed(9)).await;
+            assert_eq!(last_response(world)["cost"], 9.0);
+        });
+    });
+}
+
+#[test]
+fn input_is_charged_if_a_reply_fails_before_its_first_text() {
+    isolated(|world| {
+        session(world, &format!("{INPUT_PRICE}{OPENAI}"), async |workload| {
+            let (mut near, mut far) = open(world, workload).await;
+            pass(&mut near, &mut far, create("m")).await;
+            pass(&mut far, &mut near, json!({ "type": "response.created", "response": { "model": "m" } })).await;
+            pass(&mut far, &mut near, error(500)).await;
+            assert_eq!(last_response(world)["cost"], (create("m").to_string().len() / 4) as f64);
         });
     });
 }

@@ -30,14 +30,14 @@ impl Event {
         self.kind == "error"
     }
 
-    /// The status with which it ends a reply. An error that states none counts as the client's.
+    /// The status with which it ends a reply.
     pub fn final_status(&self) -> Option<StatusCode> {
         StatusCode::from_u16(if self.is_error() { self.status.unwrap_or(400) } else { 200 }).ok()
     }
 
     /// Such an error may be about any message that the client has sent, and need not end the reply under way.
     pub fn is_clients_error(&self) -> bool {
-        self.final_status().is_some_and(|status| status.is_client_error())
+        self.is_error() && matches!(self.status, Some(400..500))
     }
 
     fn fill(&mut self, text: &str, rules: &SocketRules) -> Result<(), Refusal> {

@@ -63,7 +63,11 @@ impl Turns {
 
     /// Takes a message that begins a reply.
     pub fn start(&mut self, lane: String, demand: Demand, exchange: Exchange, log: Option<MessageLog>) {
-        self.is_uncertain |= self.open.iter().any(|turn| turn.lane == lane);
+        for earlier in self.open.iter_mut().filter(|turn| turn.lane == lane) {
+            self.is_uncertain = true;
+            // If it outlived its last error, it would take this turn's reply, and the lane would stay one behind.
+            earlier.interjections = 0;
+        }
         self.unclaimed.note_prices(exchange.charge.as_ref());
         self.last_demand = demand;
         self.open.push(Turn { lane, exchange, log, interjections: 0, doubtful_error: None });
@@ -137,8 +141,9 @@ impl Turn {
         }
         if reading.has_unreported_output() {
             self.doubtful_error = None;
-            self.exchange.ran_before_error = true;
         }
+        // A reply's first event names its model.
+        self.exchange.ran_before_error |= reading.model.is_some() || reading.has_unreported_output();
         self.exchange.bytes_down += text.len() as u64;
         self.exchange.reading.extend(reading);
     }
