@@ -132,7 +132,7 @@ impl LoginDirectory {
         if !is_file_or_link(&found) || is_temporary(name) || self.may_hold_secret(name) {
             return Ok(());
         }
-        match self.copy_link(&self.real(), &self.view(), name) {
+        match self.copy_link(&self.real(), &self.view(), name, None) {
             Ok(()) => _ = self.followed.insert(name.into()),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             // No hard link can be made to another user's file, or on some file systems.
@@ -167,7 +167,7 @@ impl LoginDirectory {
     }
 
     fn sync_name(&mut self, name: &OsStr) -> io::Result<()> {
-        if self.is_named_like_secret(name) || is_stage(name) || self.belongs_to_unshared_database(name) {
+        if !self.may_cross(name) {
             return Ok(());
         }
         let (real, view, base) = (self.real(), self.view(), self.base());
@@ -184,7 +184,7 @@ impl LoginDirectory {
                 fs::remove_file(view.join(name))?;
                 fs::remove_file(base.join(name))
             } else if self.followed.contains(name) && !self.may_hold_secret(name) {
-                self.copy_link(&real, &view, name)
+                self.copy_link(&real, &view, name, in_view)
             } else {
                 Ok(())
             }
@@ -194,7 +194,7 @@ impl LoginDirectory {
             }
             fs::remove_file(base.join(name))
         } else if in_real == in_base || in_real == in_view || in_real.is_none() {
-            self.copy_link(&view, &real, name)?;
+            self.copy_link(&view, &real, name, in_real)?;
             if !is_temporary(name) && !sqlite::is_rollback_journal(name) {
                 self.followed.insert(name.into());
             }
@@ -206,14 +206,19 @@ impl LoginDirectory {
     }
 
     /// Makes `name` in `to`, and in the base, the file that it is in `from`. Each is replaced in one step.
-    fn copy_link(&self, from: &Path, to: &Path, name: &OsStr) -> io::Result<()> {
+    ///
+    /// `seen` is what the caller found in `to`. If that was nothing, a file made there since then is not replaced.
+    fn copy_link(&self, from: &Path, to: &Path, name: &OsStr, seen: Option<Identity>) -> io::Result<()> {
         let [for_target, for_base] = ["next", "next-base"].map(|link| self.stage.join(link));
         for leftover in [&for_target, &for_base] {
             let _ = fs::remove_file(leftover);
         }
         fs::hard_link(from.join(name), &for_target)?;
         fs::hard_link(&for_target, &for_base)?;
-        fs::rename(for_target, to.join(name))?;
+        match seen {
+            Some(_) => fs::rename(for_target, to.join(name))?,
+            None => rename_to_free_name(&for_target, &to.join(name))?,
+        }
         fs::rename(for_base, self.base().join(name))
     }
 
@@ -226,13 +231,31 @@ impl LoginDirectory {
         self.databases.remove(name);
         let Some(reader) = sqlite::Reader::open(&path) else { return };
         self.databases.insert(name.into(), reader);
-        for companion in sqlite::log_files(name) {
-            if self.view().join(&companion).symlink_metadata().is_err() {
-                let _ = sqlite::create_log_file(&self.real().join(&companion), &path);
-            }
-            self.followed.insert(companion.clone());
-            let _ = self.sync_name(&companion);
+        for log in sqlite::log_files(name) {
+            self.followed.insert(log.clone());
+            let _ = self.sync_name(&log);
+            let _ = self.offer_empty_log(&log, &path);
         }
+    }
+
+    /// Gives both sides the same log file, unless they have one already.
+    ///
+    /// SQLite may be making its own at this moment. The empty one starts in the base and replaces nothing, so SQLite's
+    /// counts as the only change, and takes its place.
+    fn offer_empty_log(&mut self, name: &OsStr, database: &Path) -> io::Result<()> {
+        if !self.may_cross(name) {
+            return Ok(());
+        }
+        let empty = self.base().join(name);
+        sqlite::create_log_file(&empty, database)?;
+        for side in [self.view(), self.real()] {
+            let _ = fs::hard_link(&empty, side.join(name));
+        }
+        self.sync_name(name)
+    }
+
+    fn may_cross(&self, name: &OsStr) -> bool {
+        !self.is_named_like_secret(name) && !is_stage(name) && !self.belongs_to_unshared_database(name)
     }
 
     /// A database's log must not end up beside another database of the same name.

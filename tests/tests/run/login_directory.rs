@@ -10,6 +10,7 @@ for_both_users!(
     every_kind_of_write_is_kept,
     the_login_and_its_copies_stay_unreadable,
     a_database_is_shared_with_programs_outside,
+    a_new_database_keeps_its_first_rows,
     a_name_that_both_sides_made_keeps_both_files,
 );
 
@@ -80,6 +81,25 @@ connect = lambda name: sqlite3.connect('.claude/' + name, timeout=60, isolation_
     let count = python("for name in 'old', 'new': print(*connect(name + '.sqlite').execute('select count(*) from t'))");
     assert_eq!(workload.sh(&count).ok(), "(101,)\n(1,)\n");
     assert_eq!(outside(user, &count), "(101,)\n(1,)\n");
+}
+
+/// SQLite and keyweir both make a new database's log files. The pause grows, so that in some try they do it at once.
+fn a_new_database_keeps_its_first_rows(user: &User) {
+    log_in(user);
+    let create = "import sqlite3, time
+for n in range(40):
+    database = sqlite3.connect(f'.claude/{99 - n}.sqlite')
+    database.execute('pragma synchronous=off')
+    time.sleep(0.02)
+    database.execute('pragma journal_mode=wal')
+    time.sleep(n * 20e-6)
+    database.execute('create table t as select 1')
+    database.close()";
+    let count = "import glob, sqlite3
+print(sum(len(sqlite3.connect(name).execute('select * from t').fetchall()) for name in glob.glob('.claude/*.sqlite')))";
+    user.python(create).ok();
+    assert_eq!(user.outside(&["python3", "-c", count]).finish().ok(), "40\n");
+    assert_eq!(outside(user, "ls -A .claude | grep keyweir || true"), "");
 }
 
 fn a_name_that_both_sides_made_keeps_both_files(user: &User) {
