@@ -26,6 +26,8 @@ pub struct LeakWatch {
     report: Report,
     /// `None` once a stream has had its one warning.
     stream: Option<StreamSearch>,
+    /// Ends the task that [`Self::follow_files`] has started.
+    _following_files: Option<DropGuard>,
 }
 
 impl LeakWatch {
@@ -41,6 +43,7 @@ impl LeakWatch {
             search,
             action: context.leak_action(),
             report: report.of_same_call(),
+            _following_files: None,
         })
     }
 
@@ -52,12 +55,13 @@ impl LeakWatch {
             action: self.action,
             report: self.report.of_same_call(),
             stream: Some(StreamSearch::new(self.search.clone())),
+            _following_files: None,
         }
     }
 
-    /// Has the listed files looked at for as long as the guard lives, so that [`Self::renew`] finds their changes.
-    /// Otherwise only a new call would look.
-    pub fn follow_files(&self) -> DropGuard {
+    /// Checks the listed files for as long as this watch lives, so that [`Self::renew`] finds their changes.
+    /// Otherwise only a new call would check them.
+    pub fn follow_files(self) -> Self {
         let (gateway, ended) = (self.session.gateway.clone(), CancellationToken::new());
         let guard = ended.clone().drop_guard();
         tokio::spawn(async move {
@@ -65,7 +69,7 @@ impl LeakWatch {
                 gateway.active().refresh_leaks().await;
             }
         });
-        guard
+        Self { _following_files: Some(guard), ..self }
     }
 
     /// Takes in the values that have been listed since the call began.

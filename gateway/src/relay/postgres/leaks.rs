@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use keyweir_config::refusal::Refusal;
-use tokio_util::sync::DropGuard;
 
 use super::{
     Connection,
@@ -11,15 +10,12 @@ use super::{
 use crate::relay::path::{Context, LeakWatch};
 
 /// Searches the rows of one `COPY`.
-pub(super) struct RowWatch {
-    watch: LeakWatch,
-    _following_files: DropGuard,
-}
+pub(super) struct RowWatch(LeakWatch);
 
 impl Connection {
     /// `None` while `[leaks]` is off.
     pub async fn watch_rows(&self) -> Option<RowWatch> {
-        self.leak_watch().await.map(|watch| RowWatch { _following_files: watch.follow_files(), watch })
+        self.leak_watch().await.map(|watch| RowWatch(watch.follow_files()))
     }
 
     /// Searches the texts of a message that are neither a statement nor a parameter. After an error it must not leave.
@@ -58,7 +54,7 @@ impl RowWatch {
     /// Takes the body of a `CopyData`, and returns one with what may now leave. The server finds the rows wherever the
     /// messages are cut.
     pub fn pass(&mut self, rows: Bytes, is_last: bool) -> Result<Bytes, Refusal> {
-        let searched = self.watch.pass("a row of COPY", rows, is_last)?;
+        let searched = self.0.pass("a row of COPY", rows, is_last)?;
         Ok(if searched.is_empty() { searched } else { wire::message(b'd', &[&searched]) })
     }
 }

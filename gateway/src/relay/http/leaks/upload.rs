@@ -4,7 +4,6 @@ use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use keyweir_config::refusal::Refusal;
 use tokio::task::block_in_place;
-use tokio_util::sync::DropGuard;
 
 use super::{
     BODY, as_text,
@@ -24,10 +23,7 @@ use crate::{
 const MAX_INLINE_SIZE: usize = 256 << 10;
 
 /// A body that is one text.
-struct Plain {
-    watch: LeakWatch,
-    _following_files: DropGuard,
-}
+struct Plain(LeakWatch);
 
 /// A body of gRPC or Connect messages. Each leaves as soon as it is whole, since the client may wait for its answer.
 struct Messages {
@@ -35,16 +31,15 @@ struct Messages {
     search: MessageSearch,
     /// The start of the next message.
     held: BytesMut,
-    _following_files: DropGuard,
 }
 
 /// What the body of a request with these headers must pass.
 pub fn screen(watch: LeakWatch, headers: &HeaderMap) -> Box<dyn Screen> {
-    let _following_files = watch.follow_files();
+    let watch = watch.follow_files();
     if !has_messages(headers) || watch.only_warns() {
-        return Box::new(Plain { watch, _following_files });
+        return Box::new(Plain(watch));
     }
-    Box::new(Messages { watch, search: MessageSearch::new(headers), held: BytesMut::new(), _following_files })
+    Box::new(Messages { watch, search: MessageSearch::new(headers), held: BytesMut::new() })
 }
 
 /// Whether the body's messages can be told apart as they arrive.
@@ -54,21 +49,21 @@ pub(super) fn has_messages(headers: &HeaderMap) -> bool {
 
 impl Screen for Plain {
     fn pass(&mut self, piece: Bytes, is_last: bool) -> Result<Bytes, Refusal> {
-        self.watch.pass(BODY, piece, is_last)
+        self.0.pass(BODY, piece, is_last)
     }
 
     fn check_trailers(&mut self, trailers: &HeaderMap) -> Result<(), Refusal> {
-        self.watch.check("a trailer", &as_text(trailers, |_| true))
+        self.0.check("a trailer", &as_text(trailers, |_| true))
     }
 
     fn held(&self) -> usize {
-        if self.watch.only_warns() { 0 } else { self.watch.held() }
+        if self.0.only_warns() { 0 } else { self.0.held() }
     }
 }
 
 impl Screen for Messages {
     fn pass(&mut self, piece: Bytes, is_last: bool) -> Result<Bytes, Refusal> {
-        let Self { watch, search, held, .. } = self;
+        let Self { watch, search, held } = self;
         watch.renew();
         held.extend_from_slice(&piece);
         let mut end = 0;
