@@ -38,6 +38,9 @@ fn each_provider_refuses_its_own_ways_out() {
             (embed, stored, "remote_content"),
             (&embed.replace("predict", "generateContent"), video, "remote_content"),
             (&format!("POST {gitlab}/repository/files/git-upload-pack"), json!({}), "endpoint_not_allowed"),
+            (&format!("POST {gitlab}/repository/files/info/lfs/objects/batch"), json!({}), "endpoint_not_allowed"),
+            (&format!("PUT {gitlab}/repository/files/gitlab-lfs/objects/a/1"), json!({}), "endpoint_not_allowed"),
+            ("GET https://gitlab.com/api/v4/virtual_registries/packages/maven/1", Value::Null, "endpoint_not_allowed"),
             (&format!("GET {gitlab}/dependency_proxy/packages/maven/a/b.jar"), Value::Null, "endpoint_not_allowed"),
             ("POST https://resource.test/openai/deployments/m/chat/completions", json!({}), "allow"),
             (
@@ -77,14 +80,16 @@ fn priority_service_needs_its_surcharge_however_it_is_asked_for() {
 fn azure_is_sent_no_other_deployment_and_a_forge_no_other_type_of_body() {
     isolated(|world| {
         let azure = "[providers.azure]\nhosts = ['resource.test']\nsecret = 'env:OTHER_KEY'\n";
-        world.configure(&format!("{azure}[providers.gitlab]"));
+        world.configure(&format!("{azure}[providers.gitlab]\nwrite = ['acme/**']"));
         let spilling = "https://resource.test/openai/v1/responses -H x-ms-spillover-deployment:large";
         for request in [spilling, "https://gitlab.com/acme/app/-/create/main/git-upload-pack"] {
             world.sh(&format!(r#"curl -s {request} --json '{{"model":"m"}}'"#)).ok();
         }
+        world.sh("curl -s https://gitlab.com/acme/app.git/git-receive-pack --json 0000").ok();
         let seen = world.origin.seen();
         assert_eq!(seen[0].header("x-ms-spillover-deployment"), "");
         assert_eq!(seen[1].header("content-type"), "application/x-git-upload-pack-request");
+        assert_eq!(seen[2].header("content-type"), "application/x-git-receive-pack-request");
     });
 }
 

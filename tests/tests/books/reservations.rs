@@ -6,6 +6,13 @@ use super::*;
 
 const BUDGET: &str = "[budget]\ntokens = 1000\n[providers.anthropic]\n";
 
+/// Events that report 11 tokens of input and 1 of output, and then have 500 more that no count covers.
+fn unfinished_reply() -> Vec<Value> {
+    let start = json!({ "type": "message_start", "message": { "usage": { "input_tokens": 11, "output_tokens": 1 } } });
+    let word = json!({ "type": "content_block_delta", "delta": { "type": "text_delta", "text": "word" } });
+    [vec![start], vec![word; 500]].concat()
+}
+
 #[test]
 fn parallel_requests_pass_a_budget_by_one_request_at_most() {
     isolated(|world| {
@@ -50,10 +57,7 @@ fn a_request_that_only_reservations_hold_back_goes_when_they_are_released() {
 #[test]
 fn output_that_a_client_got_before_it_hung_up_is_charged() {
     isolated(|world| {
-        let start =
-            json!({ "type": "message_start", "message": { "usage": { "input_tokens": 11, "output_tokens": 1 } } });
-        let word = json!({ "type": "content_block_delta", "delta": { "type": "text_delta", "text": "word" } });
-        let events = sse(&[vec![start], vec![word; 500]].concat());
+        let events = sse(&unfinished_reply());
         let length = events.len();
         world.origin.route("/v1/messages", move |_| {
             let ((mut feed, reply), events) = (stream(&SSE), events.clone());
@@ -78,11 +82,8 @@ fn output_that_a_client_got_before_it_hung_up_is_charged() {
 #[test]
 fn output_before_an_error_in_mid_stream_is_charged() {
     isolated(|world| {
-        let start =
-            json!({ "type": "message_start", "message": { "usage": { "input_tokens": 11, "output_tokens": 1 } } });
-        let word = json!({ "type": "content_block_delta", "delta": { "type": "text_delta", "text": "word" } });
         let error = json!({ "type": "error", "error": { "type": "overloaded_error" } });
-        let events = sse(&[vec![start], vec![word; 500], vec![error]].concat());
+        let events = sse(&[unfinished_reply(), vec![error]].concat());
         world.origin.route("/v1/messages", move |_| std::future::ready(reply(200, &SSE, events.clone())));
         let _gateway = serve(world, BUDGET);
         let session = Served::create(world, "task", &[]);
